@@ -1,0 +1,124 @@
+"""Decoded images: each is checked against its hash, decoded once, and kept if it fits."""
+
+import mmap
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from kdcache.data.images import Array, UnreadableError, content_hash, to_canvas
+from kdcache.data.source import Source
+from kdcache.errors import KdcacheError
+from kdcache.specs import PIXELS, Canvas
+from kdcache.threads import core_count, map_in_threads
+
+# Below this many pixels, decoding is mostly Python, and threads only fight over the GIL.
+_THREADED_PIXELS = 96 * 96
+
+Planes = dict[str, torch.Tensor]  # PIXELS as (N, height, width, channels), and any annotations
+
+
+class Decoder:
+    """Decodes the samples of one table."""
+
+    def __init__(
+        self, source: Source, keys: list[str], hashes: Array, sizes: Array, canvas: Canvas
+    ) -> None:
+        self.source, self.keys, self.hashes, self.canvas = source, keys, hashes, canvas
+        self._threaded = source.threaded and sizes.prod(axis=1).mean() >= _THREADED_PIXELS
+
+    def decode(self, samples: Array) -> dict[str, Array]:
+        first = self._decode_one(int(samples[0]))
+        planes = {name: np.empty((len(samples), *a.shape), a.dtype) for name, a in first.items()}
+
+        def fill(positions: Array) -> None:
+            for position in positions.tolist():
+                decoded = self._decode_one(int(samples[position])) if position else first
+                for name, values in decoded.items():
+                    planes[name][position] = values
+
+        shares = np.array_split(np.arange(len(samples)), min(core_count(), len(samples)))
+        for _ in map_in_threads(fill, shares, self._threaded):
+            pass
+        return planes
+
+    def _decode_one(self, sample: int) -> dict[str, Array]:
+        key = self.keys[sample]
+        try:
+            content = self.source.read(key)
+            if content_hash(content) != self.hashes[sample]:
+                raise UnreadableError("has changed since it was first read")
+            pixels = to_canvas(content, self.canvas)
+            return {PIXELS: pixels, **self.source.annotations(key, self.canvas.size)}
+        except UnreadableError as error:
+            raise KdcacheError(
+                f"{self.source.name_of(key)} {error}. Restore it, give the data's new place with "
+                "--data, or run build-cache again to take in the change."
+            ) from None
+
+
+class Pool:
+    """Keeps the first samples that fit `budget`. Reads are random, so no policy would beat that."""
+
+    def __init__(self, decoder: Decoder, budget: int, device: torch.device) -> None:
+        self.decoder, self._budget = decoder, budget
+        self._device = device if device.type == "cuda" else torch.device("cpu")
+        self._kept: Planes = {}
+        self._present: Array = np.zeros(0, bool)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_kept": {}, "_present": np.zeros(0, bool)}
+
+    def reserve(self, example: Mapping[str, Array]) -> None:
+        """Set the memory aside. Workers forked after this share it, and fill it for each other."""
+        budget = self._budget
+        if self._device.type == "cuda":
+            budget = torch.cuda.mem_get_info(self._device)[0] // 4
+        count = len(self.decoder.keys)
+        capacity = min(count, budget // sum(values[0].nbytes for values in example.values()))
+        self._present = _shared((count,), np.dtype(bool))
+        for name, values in example.items():
+            shape = (capacity, *values.shape[1:])
+            if self._device.type == "cuda":
+                dtype = torch.from_numpy(values).dtype
+                self._kept[name] = torch.empty(shape, dtype=dtype, device=self._device)
+            else:
+                self._kept[name] = torch.from_numpy(_shared(shape, values.dtype))
+
+    def get(self, samples: Array) -> Planes:
+        if not self._kept:
+            self.reserve(self.decoder.decode(samples[:1]))
+        present = self._present[samples]
+        if present.all():
+            return {name: self._take(kept, samples) for name, kept in self._kept.items()}
+        missing, inverse = np.unique(samples[~present], return_inverse=True)
+        fitting = missing[missing < len(self._kept[PIXELS])]  # sorted, so these come first
+        order = np.argsort(np.concatenate([np.flatnonzero(present), np.flatnonzero(~present)]))
+        planes = {}
+        for name, values in self.decoder.decode(missing).items():
+            kept, fresh = self._kept[name], to_device(values, self._device)
+            kept[to_device(fitting, self._device)] = fresh[: len(fitting)]
+            both = torch.cat([self._take(kept, samples[present]), self._take(fresh, inverse)])
+            planes[name] = self._take(both, order)
+        self._present[fitting] = True
+        return planes
+
+    def _take(self, values: torch.Tensor, rows: Array) -> torch.Tensor:
+        if values.is_cpu:  # NumPy, because torch would start a second team of threads here
+            return torch.from_numpy(values.numpy().take(rows, axis=0))
+        return values[to_device(rows, self._device)]
+
+
+def to_device(values: Array | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Through pinned memory on CUDA, so that the host does not wait for the device."""
+    tensor = torch.as_tensor(values)
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def _shared(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    # An anonymous map costs memory only as it is touched, and is not limited by /dev/shm.
+    count = int(np.prod(shape))
+    return np.frombuffer(mmap.mmap(-1, max(count * dtype.itemsize, 1)), dtype, count).reshape(shape)

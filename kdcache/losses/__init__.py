@@ -1,0 +1,26 @@
+"""Distillation losses as pure functions, `name(student, teacher, ...)`. See docs/losses.md."""
+
+from kdcache.losses.adaptors import BatchTransformer, FeatureAdaptor
+from kdcache.losses.features import at, cosine, feature_mse, fitnet
+from kdcache.losses.logits import binary_kd, ce, cwd, dist, dkd, kd, soft_ce
+from kdcache.losses.relations import pkdt, pkt, rkd, sp
+
+__all__ = [
+    "BatchTransformer",
+    "FeatureAdaptor",
+    "at",
+    "binary_kd",
+    "ce",
+    "cosine",
+    "cwd",
+    "dist",
+    "dkd",
+    "feature_mse",
+    "fitnet",
+    "kd",
+    "pkdt",
+    "pkt",
+    "rkd",
+    "soft_ce",
+    "sp",
+]

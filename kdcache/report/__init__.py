@@ -1,0 +1,1 @@
+"""Terminal and HTML views of the plain data that workflows return."""

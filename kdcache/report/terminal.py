@@ -1,0 +1,256 @@
+"""Each command's result as text."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from kdcache.progress import format_bytes, format_seconds
+
+Result = dict[str, Any]
+_CLASSES_SHOWN = 5
+_SCORE_NAMES = {
+    "top1": "top-1",
+    "top5": "top-5",
+    "miou": "mIoU",
+    "map": "mAP",
+    "map50": "mAP at IoU 0.5",
+}
+_NOT_SCORES = ("latency_ms", "seconds")
+
+
+def table(rows: Iterable[Sequence[object]]) -> str:
+    """Aligned plain text: it survives pipes, and a name in it is never taken for markup."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def printable(text: str) -> str:
+    """Names come from files and from other people's caches, and must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def _shape(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))
+
+
+def _score_name(key: str) -> str:
+    return _SCORE_NAMES.get(key, key.replace("_", " "))
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}"
+
+
+def scores(measured: Result) -> str:
+    shown = {k: v for k, v in measured.items() if isinstance(v, float)}
+    units = {key: " nats" if key == "entropy" else "%" for key in shown}
+    return ", ".join(f"{_score_name(key)} {value:.2f}{units[key]}" for key, value in shown.items())
+
+
+def cache_facts(result: Result) -> list[tuple[str, str]]:
+    teacher, data, preprocessing = result["teacher"], result["data"], result["preprocessing"]
+    done = min(array["done"] for array in result["arrays"].values())
+    state = "complete" if result["complete"] else f"UNFINISHED ({done:.0%}): run build-cache again"
+    skipped = f", {len(data['unreadable']):,} unreadable left out" if data["unreadable"] else ""
+    head = "" if teacher["head"] == "teacher" else f", {teacher['head']} head"
+    facts = [
+        ("Cache", f"{result['cache']} ({format_bytes(result['bytes'])}, {state})"),
+        (
+            "Teacher",
+            f"{teacher['name']}{head}: {teacher['parameters']:,} parameters, {result['classes']:,} classes",
+        ),
+        (
+            "Input",
+            f"{_shape(preprocessing['size'])}, mean {preprocessing['mean']}, std {preprocessing['std']}",
+        ),
+        (
+            "Data",
+            f"{data['location']}: {result['samples']:,} images, {data['labelled']:,} labelled{skipped}",
+        ),
+        (
+            "Views",
+            f"{result['views']} of each image, augmentation '{result['augment']}', for {result['task']}",
+        ),
+    ]
+    if teacher["training"]:
+        facts.append(
+            ("First view", f"{scores(teacher['training'])} ({teacher['training']['rows']:,} rows)")
+        )
+    if teacher["validation"]:
+        facts.append(
+            (
+                "Validation",
+                f"{scores(teacher['validation'])} ({teacher['validation']['samples']:,} images)",
+            )
+        )
+    return facts
+
+
+def array_rows(result: Result) -> list[tuple[str, ...]]:
+    def error(array: Result) -> str:
+        if "kl_at_t1" in array:
+            return f"KL {array['kl_at_t1']:.1e} at T=1, {array['kl_at_t4']:.1e} at T=4"
+        return f"{array['relative_error']:.2%}" if "relative_error" in array else "exact"
+
+    return [
+        ("Array", "Shape", "Encoding", "On disk", "A row", "Against fp32", "Encoding error")
+    ] + [
+        (
+            name,
+            _shape(array["shape"]),
+            array["encoding"],
+            format_bytes(array["bytes"]),
+            format_bytes(array["bytes_per_row"]),
+            f"{array['compression']:.1f}x",
+            error(array),
+        )
+        for name, array in result["arrays"].items()
+    ]
+
+
+def inspect(result: Result) -> str:
+    return f"{table(cache_facts(result))}\n\n{table(array_rows(result))}"
+
+
+def build_cache(result: Result) -> str:
+    if not result.get("dry_run"):
+        took = format_seconds(result["seconds"])
+        return (
+            f"{inspect(result)}\n\nThe teacher ran on {result['rows_computed']:,} rows, in {took}."
+        )
+    free = result["free_bytes"]
+    return table(
+        [
+            *((name, format_bytes(array["bytes"])) for name, array in result["arrays"].items()),
+            ("Whole cache", format_bytes(result["bytes"])),
+            ("Free disk", "not known" if free is None else format_bytes(free)),
+            (
+                "Build time",
+                f"{format_seconds(result['seconds'])} for {result['rows_to_compute']:,} rows",
+            ),
+            (
+                "Pays from",
+                f"student epoch {result['pays_from_epoch']}, counting all runs on this cache",
+            ),
+        ]
+    )
+
+
+def fitted(result: Result) -> str:
+    score = f" Last checkpoint: {scores(result)}." if scores(result) else ""
+    return printable(f"Saved the run in {result['run']}.{score}")
+
+
+def layers(result: Result) -> str:
+    rows = [
+        (x["name"], _shape(x["shape"]), x["layout"], "stage" * x["stage"]) for x in result["layers"]
+    ]
+    title = (
+        f"{result['model']}: {result['parameters']:,} parameters, input {_shape(result['input'])}"
+    )
+    return f"{printable(title)}\n\n{table([('Layer', 'Shape', 'Layout', ''), *rows])}"
+
+
+def verify(result: Result) -> str:
+    text = printable(f"{result['cache']} is whole. {result['images_checked']:,} images match.")
+    if "rows_rerun" in result:
+        text += f" The teacher repeats {result['rows_rerun']} rows to within {result['largest_difference']:.2%}."
+    return text
+
+
+def evaluate(result: Result) -> str:
+    teacher = result.get("teacher", {})
+    rows: list[Sequence[str]] = [
+        (f"{result['samples']:,} images", "Student", "Teacher" * bool(teacher))
+    ]
+    for key, value in result.items():
+        if isinstance(value, float) and key not in _NOT_SCORES:
+            rows.append((f"{_score_name(key)}, %", _number(value), _number(teacher.get(key))))
+    if baseline := result.get("baseline"):
+        rows.append(
+            (f"{_score_name(result['metric'])} alone, %", _number(baseline[result["metric"]]), "")
+        )
+    for name, key, show in (
+        ("parameters", "parameters", "{:,}".format),
+        ("weights", "bytes", format_bytes),
+        ("latency, one image", "latency_ms", "{:.2f} ms".format),
+    ):
+        rows.append((name, show(result[key]), show(teacher[key]) if teacher else ""))
+    parts = [table(rows)]
+    if by_class := result.get("by_class"):
+        score = list(by_class[0])[-1]
+        for title, key in (("Worst classes", score), ("Rarest classes", "samples")):
+            shown = sorted(by_class, key=lambda row: row[key])[:_CLASSES_SHOWN]
+            body = [
+                (row["class"][:40], _number(row[score]), f"{row['samples']:,}") for row in shown
+            ]
+            parts.append(table([(title, f"{score}, %", "samples"), *body]))
+    return "\n\n".join([*parts, *result["notes"]])
+
+
+def predict(result: Result) -> str:
+    def summary(row: Result) -> str:
+        if "top" in row:
+            return ", ".join(f"{top['class']} {top['probability']:.1%}" for top in row["top"][:3])
+        if "shares" in row:
+            return ", ".join(f"{name} {share:.0%}" for name, share in row["shares"].items())
+        if "objects" in row:
+            return ", ".join(
+                f"{o['class']} {o['score']:.2f}" for o in row["objects"] if o["score"] > 0.5
+            )
+        return f"an embedding of {len(row['embedding'])} values; see --json"
+
+    return table((row["image"], summary(row)) for row in result["predictions"])
+
+
+def export(result: Result) -> str:
+    rows = [
+        ("File", f"{result['file']} ({format_bytes(result['bytes'])})"),
+        (
+            "Against PyTorch",
+            f"largest difference {result['largest_difference']:.1e} before any quantisation",
+        ),
+    ]
+    if "latency_ms" in result:
+        rows.append(("Latency", f"{result['latency_ms']:.2f} ms for one image in onnxruntime"))
+    if cost := result.get("quantization"):
+        change = (
+            f"{cost['float']:.2f}% in float, {cost['int8']:.2f}% in int8, on {cost['measured_on']}"
+        )
+        rows.append((_score_name(cost["metric"]), change))
+    return table(rows)
+
+
+def sweep(result: Result) -> str:
+    header = (
+        "Rank",
+        "Student",
+        "Losses",
+        "T",
+        f"{_score_name(result['metric'])}, %",
+        "Spread",
+        "Over labels",
+    )
+    rows = [
+        (
+            row["rank"],
+            row["student"],
+            row["losses"],
+            f"{row['temperature']:g}" if row["temperature"] else "",
+            _number(row["score"]),
+            _number(row["spread"]),
+            "" if row["gain"] is None else f"{row['gain']:+.2f}",
+        )
+        for row in result["ranking"]
+    ]
+    saved = printable(f"Ranked on {result['ranked_on']}. Saved as {result['csv']}.")
+    return "\n\n".join([table([header, *rows]), saved, *result["notes"]])
+
+
+def demo(result: Result) -> str:
+    rows = [
+        (r["model"], f"{r['parameters']:,}", _number(r["top1"]), f"{r['seconds']:.0f}")
+        for r in result["runs"]
+    ]
+    scoreboard = table([("Model", "Parameters", "top-1, %", "Seconds"), *rows])
+    return "\n\n".join([inspect(result["cache"]), scoreboard, *result["notes"]])

@@ -1,0 +1,41 @@
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
+
+
+@dataclass
+class Batch:
+    """Every tensor has one row for each image."""
+
+    images: Tensor  # (N, C, H, W) float32
+    labels: Tensor  # numbered as the logits are; -1 for an unlabelled image
+    sample_ids: Tensor
+    logits: Tensor | None = None
+    features: dict[str, Tensor] = field(default_factory=dict)  # by LAYER:FORM
+    # Under mixup and cutmix: the partner's label, and the share of the view that shows it.
+    mix_labels: Tensor | None = None
+    mix_weights: Tensor | None = None
+    masks: Tensor | None = None  # (N, H, W) classes; 255 is ignored
+    boxes: Tensor | None = None  # (N, M, 5): left, top, right, bottom, class; class -1 is padding
+    view: int = 0
+
+    def __len__(self) -> int:
+        return len(self.sample_ids)
+
+    def apply(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        changed: dict[str, Any] = {
+            name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)
+        }
+        return replace(self, features={k: change(v) for k, v in self.features.items()}, **changed)
+
+    def slice(self, start: int, stop: int) -> "Batch":
+        return self.apply(lambda tensor: tensor[start:stop])
+
+    def to(self, *args: Any, **kwargs: Any) -> "Batch":
+        """Move every tensor to a device."""
+        return self.apply(lambda tensor: tensor.to(*args, **kwargs))
+
+    def pin_memory(self) -> "Batch":
+        return self.apply(Tensor.pin_memory)

@@ -1,0 +1,137 @@
+"""How a batch of float rows becomes the parts that are stored, and back. Both run on the device."""
+
+import math
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kdcache.errors import unknown
+from kdcache.store.manifest import ArraySpec, Part
+
+Parts = dict[str, Tensor]
+TAIL_TEMPERATURES = (1.0, 1.5, 2.0, 4.0, 10.0)
+
+
+@dataclass(frozen=True)
+class Encoding(ABC):
+    shape: tuple[int, ...]  # of one decoded row
+    axis: int  # of channels or classes, counted with the batch axis
+
+    @abstractmethod
+    def encode(self, rows: Tensor) -> Parts:
+        """The parts never share memory with `rows`."""
+
+    @abstractmethod
+    def decode(self, parts: Parts, temperature: float = 1.0) -> Tensor:
+        """float32 rows. A lossy encoding of logits is most exact at `temperature`."""
+
+    def parts(self) -> dict[str, Part]:
+        example = self.encode(torch.zeros(1, *self.shape, device="meta"))
+        return {
+            name: Part(dtype=str(part.dtype).removeprefix("torch."), shape=part.shape[1:])
+            for name, part in example.items()
+        }
+
+
+@dataclass(frozen=True)
+class Floats(Encoding):
+    dtype: torch.dtype
+
+    def encode(self, rows: Tensor) -> Parts:
+        return {"values": rows.to(self.dtype, copy=True)}
+
+    def decode(self, parts: Parts, temperature: float = 1.0) -> Tensor:
+        return parts["values"].float()
+
+
+class Int8(Encoding):
+    """256 levels between the least and the greatest channel of each position."""
+
+    def encode(self, rows: Tensor) -> Parts:
+        low = rows.amin(self.axis, keepdim=True)
+        scale = (rows.amax(self.axis, keepdim=True) - low) / 255
+        levels = (rows - low).div_(torch.where(scale > 0, scale, 1)).round_().clamp_(0, 255)
+        return {"values": levels.to(torch.uint8), "range": torch.cat([low, scale], self.axis)}
+
+    def decode(self, parts: Parts, temperature: float = 1.0) -> Tensor:
+        low, scale = parts["range"].chunk(2, self.axis)
+        return parts["values"].float().mul_(scale).add_(low)
+
+
+@dataclass(frozen=True)
+class TopClasses(Encoding):
+    """The largest logits. The rest share one value that gives them their true total mass."""
+
+    count: int
+
+    def encode(self, rows: Tensor) -> Parts:
+        rows = rows.movedim(self.axis, -1)
+        values, ids = rows.topk(self.count)
+        rest = rows.scatter(-1, ids, -math.inf)
+        others = math.log(rows.shape[-1] - self.count)
+        tail = [t * ((rest / t).logsumexp(-1) - others) for t in TAIL_TEMPERATURES]
+        return {
+            "values": values.half(),
+            "ids": _narrow(ids, rows.shape[-1]),
+            "tail": torch.stack(tail, -1).half(),
+        }
+
+    def decode(self, parts: Parts, temperature: float = 1.0) -> Tensor:
+        # The value is a smooth function of 1/T, so interpolate there.
+        knots = -1 / np.array(TAIL_TEMPERATURES)
+        place = float(np.interp(-1 / temperature, knots, np.arange(len(knots))))
+        tail = parts["tail"].float()
+        fill = tail[..., math.floor(place)].lerp(tail[..., math.ceil(place)], place % 1)
+        classes = (0, *self.shape)[self.axis]
+        rows = fill[..., None].repeat(*[1] * fill.dim(), classes)
+        rows.scatter_(-1, parts["ids"].long(), parts["values"].float())
+        return rows.movedim(-1, self.axis)
+
+
+@dataclass(frozen=True)
+class TopAnchors(Encoding):
+    """For (anchors, classes): the anchors most like an object, and the mean of the others."""
+
+    count: int
+
+    def encode(self, rows: Tensor) -> Parts:
+        first_object_class = min(1, rows.shape[2] - 1)
+        ids = rows[:, :, first_object_class:].amax(2).topk(self.count).indices
+        values = rows.gather(1, ids[:, :, None].expand(-1, -1, rows.shape[2]))
+        rest = (rows.sum(1) - values.sum(1)) / (rows.shape[1] - self.count)
+        return {"values": values.half(), "ids": _narrow(ids, rows.shape[1]), "rest": rest.half()}
+
+    def decode(self, parts: Parts, temperature: float = 1.0) -> Tensor:
+        values = parts["values"].float()
+        rows = parts["rest"].float()[:, None].repeat(1, self.shape[0], 1)
+        return rows.scatter_(1, parts["ids"].long()[:, :, None].expand_as(values), values)
+
+
+def _narrow(ids: Tensor, limit: int) -> Tensor:
+    return ids.to(
+        torch.uint8 if limit <= 1 << 8 else torch.uint16 if limit <= 1 << 16 else torch.int32
+    )
+
+
+def make_encoding(name: str, shape: tuple[int, ...], axis: int) -> Encoding:
+    if name in ("fp32", "fp16"):
+        return Floats(shape, axis, torch.float32 if name == "fp32" else torch.float16)
+    if name == "int8":
+        return Int8(shape, axis)
+    if match := re.fullmatch(r"(top|anchors)([1-9]\d*)", name):
+        count, by_class = int(match[2]), match[1] == "top"
+        if count >= (0, *shape)[axis if by_class else 1]:  # nothing would be left out
+            return Floats(shape, axis, torch.float16)
+        return TopClasses(shape, axis, count) if by_class else TopAnchors(shape, axis, count)
+    raise unknown("encoding", name, ["fp32", "fp16", "int8", "topK (such as top32)", "none"])
+
+
+def encoding_of(array: ArraySpec) -> Encoding:
+    is_whole_layer = array.form in (None, "map")
+    return make_encoding(
+        array.encoding, array.shape, array.layout.channel_axis if is_whole_layer else -1
+    )

@@ -1,0 +1,1 @@
+"""Views: drawing augmentation parameters, and rendering a batch from them."""

@@ -1,0 +1,114 @@
+"""The one function that turns canvases and parameters into a model's input.
+
+Every operation is continuous in the pixel values, so rounding that differs between devices stays
+rounding. A change that moves pixels further must raise RENDERER_VERSION.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kdcache.specs import Preprocessing
+from kdcache.views import parameters as p
+from kdcache.views.draw import Array, partner_offsets
+from kdcache.views.geometry import cut_pixels, send
+
+RENDERER_VERSION = 1
+_MID_GREY = 127.5
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+def render(pixels: Tensor, rows: Array, preprocessing: Preprocessing) -> Tensor:
+    """(N, C, H, W) float32 images, channels-last in memory.
+
+    `pixels` holds a uint8 canvas for each row, followed by one for each row that has a partner.
+    """
+    count = len(rows)
+    with torch.autocast(pixels.device.type, enabled=False):
+        if rows.shape[1] == p.GEOMETRY_WIDTH:
+            views = _as_floats(cut_pixels(pixels, rows, preprocessing.size))
+        else:
+            mixed = np.flatnonzero(partner_offsets(rows))
+            both = np.vstack([rows[:, : p.IMAGE_WIDTH], rows[mixed, p.PARTNER_IMAGE]])
+            views = _change_appearance(
+                _as_floats(cut_pixels(pixels, both, preprocessing.size)), both
+            )
+            views = _mix(views[:count], views[count:], rows, mixed)
+        return _normalise(views, preprocessing).permute(0, 3, 1, 2)
+
+
+def _as_floats(views: Tensor) -> Tensor:
+    return views.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
+
+
+def _change_appearance(views: Tensor, rows: Array) -> Tensor:
+    if len(warped := np.flatnonzero(rows[:, p.WARP].any(axis=1))):
+        chosen = send(warped, views)
+        views[chosen] = _warp(views[chosen], rows[warped, p.WARP])
+    matrices, offsets = _colour_transforms(rows[:, p.COLOUR], views.shape[3])
+    flat = torch.baddbmm(send(offsets, views), views.flatten(1, 2), send(matrices, views))
+    views = flat.clamp_(0, 255).view(views.shape)
+    if len(solarized := np.flatnonzero(rows[:, p.SOLARIZE])):
+        chosen = send(solarized, views)
+        fold = send(255 * (1 - rows[solarized, p.SOLARIZE]), views)[:, None, None, None]
+        views[chosen] = fold - (views[chosen] - fold).abs_()
+    for row in np.flatnonzero(rows[:, p.ERASE].any(axis=1)):
+        _patch(views[row], rows[row, p.ERASE]).fill_(_MID_GREY)
+    return views
+
+
+def _warp(views: Tensor, warps: Array) -> Tensor:
+    _, height, width, _ = views.shape
+    angle, shear_x, shear_y = warps.T
+    cos, sin = np.cos(angle), np.sin(angle)
+    across = np.stack([cos, (sin + shear_y) * width / height], axis=1)
+    down = np.stack([(shear_x - sin) * height / width, cos], axis=1)
+    xs, ys = ((torch.arange(n, device=views.device) * 2 + 1) / n - 1 for n in (width, height))
+    lines = (send(across, views)[:, None] * xs[:, None]).flatten(1)[:, None]
+    steps = (send(down, views)[:, None] * ys[:, None]).repeat(1, 1, width)
+    grid = (steps + lines).view(-1, height, width, 2)
+    warped = F.grid_sample(views.permute(0, 3, 1, 2), grid, align_corners=False)
+    return warped.permute(0, 2, 3, 1)
+
+
+def _colour_transforms(changes: Array, channels: int) -> tuple[Array, Array]:
+    """All four colour changes as one matrix and offset for each row."""
+    brightness, contrast, saturation, hue = changes.T[:, :, None, None]
+    matrices = np.ones_like(hue)
+    if channels == 3:
+        identity = np.eye(3, dtype=np.float32)
+        cross = np.cross(identity, np.full(3, 3**-0.5, np.float32))
+        turn = np.cos(hue) * identity + np.sin(hue) * cross + (1 - np.cos(hue)) / 3
+        matrices = ((1 + saturation) * identity - saturation * _LUMA[:, None]) @ turn
+    return matrices * (1 + brightness) * (1 + contrast), -contrast * np.float32(_MID_GREY)
+
+
+def _patch(view: Tensor, box: Array) -> Tensor:
+    height, width = view.shape[:2]
+    top, left, tall, wide = box.tolist()
+    return view[
+        round(top * height) : round((top + tall) * height),
+        round(left * width) : round((left + wide) * width),
+    ]
+
+
+def _mix(views: Tensor, partners: Tensor, rows: Array, mixed: Array) -> Tensor:
+    for partner, row in zip(partners, mixed.tolist(), strict=True):
+        if share := float(rows[row, p.MIXUP]):
+            views[row].lerp_(partner, share)
+        else:
+            _patch(views[row], rows[row, p.CUTMIX]).copy_(_patch(partner, rows[row, p.CUTMIX]))
+    return views
+
+
+def _normalise(views: Tensor, preprocessing: Preprocessing) -> Tensor:
+    if views.shape[3] != preprocessing.channels:
+        grey = preprocessing.channels == 1
+        views = views @ send(_LUMA[:, None], views) if grey else views.repeat(1, 1, 1, 3)
+    mean, std = np.array(preprocessing.mean), np.array(preprocessing.std)
+    # Tiled over a whole line, because broadcasting over three channels does not vectorise.
+    factors = np.tile([-mean / std, 1 / (255 * std)], views.shape[2]).astype(np.float32)
+    offset, scale = send(factors, views)
+    lines = views.flatten(2)
+    return torch.addcmul(offset, lines, scale, out=lines).view(views.shape)

@@ -1,0 +1,1 @@
+"""The public Python calls: one for each command. Each returns plain data."""

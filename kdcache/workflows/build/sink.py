@@ -1,0 +1,68 @@
+"""Checking rows, writing them and committing each unit, on a thread beside the teacher."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from kdcache.data.source import Source
+from kdcache.errors import KdcacheError
+from kdcache.store.commits import Commit, unit_key, write_commit
+from kdcache.store.files import Files
+from kdcache.store.manifest import LOGITS
+from kdcache.store.writer import UnitWriter
+from kdcache.threads import drain
+from kdcache.workflows.build.plan import Plan
+from kdcache.workflows.build.rows import Rows
+
+_ROWS_WAITING = 8
+
+
+def check_values(rows: Rows, plan: Plan, source: Source) -> None:
+    """Refuse what would otherwise be stored as NaN or infinity."""
+    for name, sums in rows.on_host().sums.items():
+        if len(bad := np.flatnonzero(~np.isfinite(sums.numpy()))):
+            image = source.name_of(plan.table.keys[rows.samples[bad[0]]])
+            raise KdcacheError(
+                f"The teacher gave a non-finite value (NaN or infinity) in {name} for {image}. "
+                "Check its weights and --normalize; on a GPU, try --precision fp32."
+            )
+        halves = [part.numpy() for part in rows.arrays[name].values() if part.element_size() == 2]
+        # An overflowed float16 has all its exponent bits set; testing that is faster than isinf.
+        if any(
+            a.dtype == np.float16 and (a.view(np.uint16) & 0x7FFF).max() >= 0x7C00 for a in halves
+        ):
+            option = "--logits" if name == LOGITS else "--feature-encoding"
+            raise KdcacheError(
+                f"{name} has values beyond 65,504, the range of fp16. Use {option} fp32."
+            )
+
+
+class Sink:
+    def __init__(self, files: Files, plan: Plan, source: Source, commits: Iterable[Commit]) -> None:
+        self._files, self._plan, self._source = files, plan, source
+        self._commits = {commit.block: commit for commit in commits}
+        self._counts = plan.table.rows_by_block(plan.manifest.block_size)
+        self._writers: dict[str, UnitWriter] = {}
+        self._errors: dict[str, dict[str, float]] = {}
+
+    def write(self, rows: Iterable[Rows]) -> None:
+        drain(rows, self._take, _ROWS_WAITING)
+
+    def _take(self, rows: Rows) -> None:
+        check_values(rows, self._plan, self._source)
+        manifest = self._plan.manifest
+        arrays = manifest.planned.arrays
+        for name, parts in rows.arrays.items():
+            if name not in self._writers:
+                start = rows.block * manifest.block_size
+                self._writers[name] = UnitWriter(self._files, arrays[name], rows.view, start)
+            self._writers[name].put(rows.positions, {k: v.numpy() for k, v in parts.items()})
+        for name, errors in rows.errors.items():
+            self._errors[name] = {key: float(value) for key, value in errors.items()}
+        if rows.ends_unit:
+            commit, count = self._commits[rows.block], int(self._counts[rows.block])
+            for name, writer in self._writers.items():
+                unit = writer.finish(count, self._errors.get(name, {}))
+                commit.units[unit_key(arrays[name], rows.view)] = unit
+            write_commit(self._files, commit)
+            self._writers, self._errors = {}, {}

@@ -1,0 +1,79 @@
+"""A cache's statistics, from its manifest and commit records alone. It imports no torch."""
+
+import math
+from statistics import fmean
+from typing import Any
+
+from kdcache.config import Location
+from kdcache.store.commits import Commit, commit_name, find_commit, read_commit, unit_key
+from kdcache.store.files import Files, open_files
+from kdcache.store.manifest import MANIFEST, ArraySpec, Manifest, read_manifest
+from kdcache.threads import map_in_threads
+
+_METADATA_BYTES = 650  # about one array's zarr.json
+
+
+def inspect(cache: Location, *, html: Location | None = None, data: Any = None) -> dict[str, Any]:
+    """Describe a cache. With `html`, also write a page about it, which needs its images."""
+    files = open_files(cache)
+    summary = summarise(files, read_manifest(files))
+    if html is not None:
+        from kdcache.workflows.page import write_page
+
+        write_page(cache, data, summary, html)
+    return summary
+
+
+def summarise(files: Files, manifest: Manifest) -> dict[str, Any]:
+    plan = manifest.planned
+    read = read_commit if manifest.complete else find_commit
+
+    def look(block: int) -> tuple[Commit, int]:
+        return read(files, manifest, block), files.size(commit_name(block)) or 0
+
+    commits, sizes = zip(
+        *map_in_threads(look, range(plan.blocks), "://" in str(files), 16), strict=True
+    )
+    arrays = {name: _describe(array, commits, plan.views) for name, array in plan.arrays.items()}
+    copied = (files.size(MANIFEST) or 0) + sum(
+        c.bytes + _METADATA_BYTES // 2 for c in manifest.columns.values()
+    )
+    metadata = _METADATA_BYTES * sum(len(array.parts) for array in plan.arrays.values())
+    measured = manifest.statistics
+    return {
+        "cache": str(files),
+        "task": manifest.task,
+        "samples": manifest.data.samples,
+        "views": plan.views,
+        "complete": manifest.complete,
+        "bytes": sum(array["bytes"] for array in arrays.values())
+        + sum(sizes)
+        + 2 * copied
+        + metadata,
+        "classes": len(manifest.classes),
+        "augment": manifest.augment,
+        "teacher": manifest.teacher.model_dump(exclude={"response"})
+        | {"head": manifest.head, "probe": measured.get("probe")}
+        | {"training": measured.get("training"), "validation": measured.get("validation")},
+        "preprocessing": manifest.preprocessing.model_dump(mode="json"),
+        "data": manifest.data.model_dump(mode="json", exclude={"relative_location"}),
+        "arrays": arrays,
+    }
+
+
+def _describe(array: ArraySpec, commits: tuple[Commit, ...], views: int) -> dict[str, Any]:
+    keys = {unit_key(array, view) for view in range(views)}
+    units = [commit.units[key] for commit in commits for key in keys & commit.units.keys()]
+    rows, size = sum(unit.rows for unit in units), sum(unit.bytes for unit in units)
+    measured = [unit.errors for unit in units if unit.errors]
+    return {
+        "shape": list(array.shape),
+        "encoding": array.encoding,
+        "rows": rows,
+        "done": len(units) / (len(keys) * len(commits)),
+        "bytes": size,
+        "bytes_per_row": size / rows if rows else 0.0,
+        "compression": 4 * math.prod(array.shape) * rows / size if size else 1.0,  # against float32
+    } | {
+        key: fmean(errors[key] for errors in measured) for key in (measured[0] if measured else ())
+    }
