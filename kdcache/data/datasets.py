@@ -20,7 +20,7 @@ KNOWN: dict[str, tuple[str, PresetName]] = {
     "cifar10": ("CIFAR10", "shift-flip"),
     "cifar100": ("CIFAR100", "shift-flip"),
 }
-DEMO_FOLDER = Path(__file__).parent / "demo"
+DEMO_DATA, DEMO_FILE = "demo:", Path(__file__).parent / "demo" / "fashion-mnist.npz"
 _REPEATED_READS = 32
 
 
@@ -35,7 +35,7 @@ class ArraySource(Source):
     @cached_property
     def _content(self) -> tuple[Array, Array, list[str]]:
         if self.kind == "demo":
-            with np.load(DEMO_FOLDER / "fashion-mnist.npz") as archive:
+            with np.load(DEMO_FILE) as archive:
                 images, labels = archive[f"{self._split}_images"], archive[f"{self._split}_labels"]
                 return images[..., None], labels, archive["classes"].tolist()
         import torchvision

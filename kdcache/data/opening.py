@@ -7,7 +7,7 @@ from typing import Any
 from kdcache import usercode
 from kdcache.data.annotated import open_annotated
 from kdcache.data.csv_list import CsvSource
-from kdcache.data.datasets import KNOWN, ArraySource, DatasetSource
+from kdcache.data.datasets import DEMO_DATA, KNOWN, ArraySource, DatasetSource
 from kdcache.data.folder import FolderSource
 from kdcache.data.source import Source
 from kdcache.errors import KdcacheError
@@ -31,7 +31,7 @@ def open_source(data: Any, task: TaskName = "classification", run_code: bool = T
         return FolderSource(path)
     if path.is_file():
         return CsvSource(path)
-    if spec == "demo:":
+    if spec == DEMO_DATA:
         return ArraySource("demo", "")
     if colon and kind in KNOWN:
         # torchvision unpickles CIFAR files, but only after it has checked their published MD5.

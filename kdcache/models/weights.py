@@ -32,13 +32,18 @@ def _checksum(tensors: Mapping[str, Tensor], notes: str) -> str:
     return xxhash.xxh3_64_hexdigest((fingerprint(tensors) + notes).encode())
 
 
-def save_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> None:
+def save_tensors(
+    path: Path,
+    tensors: Mapping[str, Tensor],
+    notes: Mapping[str, Any],
+    metadata: Mapping[str, str] | None = None,
+) -> None:
     plain = {
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, tensor in tensors.items()
     }
     text = json.dumps(notes)
-    metadata = {_NOTES: text, "kdcache_checksum": _checksum(plain, text)}
+    metadata = {**(metadata or {}), _NOTES: text, "kdcache_checksum": _checksum(plain, text)}
     write_atomically(path, safetensors.torch.save(plain, metadata))
 
 

@@ -33,6 +33,7 @@ class Task(ABC):
     metric: ClassVar[str]  # the score that ranks checkpoints and runs
     temperature: ClassVar[float] = 4.0
     is_dense: ClassVar[bool] = False  # whether labels have a place in the image
+    output_name: ClassVar[str] = "logits"
     logits_rank: ClassVar[int] = 2
     logits_layout: ClassVar[str] = "vector"
 
@@ -97,6 +98,13 @@ class Task(ABC):
     def predictor(self, module: nn.Module, layers: Layers, has_logits: bool) -> Predictor:
         """From images to what `observe` and `describe` take."""
         return lambda images: self.logits(self.call(module, images))
+
+    def exported(
+        self, module: nn.Module, layers: Layers, has_logits: bool
+    ) -> Callable[[Tensor], dict[str, Tensor]]:
+        """From images to the named outputs of an exported model."""
+        predict = self.predictor(module, layers, has_logits)
+        return lambda images: {self.output_name: predict(images)}
 
     @abstractmethod
     def observe(self, prediction: Any, batch: Batch) -> Any:

@@ -51,6 +51,13 @@ def _feature_maps(detector: Any, images: Tensor) -> list[Tensor]:
     return [maps] if isinstance(maps, Tensor) else list(maps.values())
 
 
+def _anchor_boxes(detector: Any, images: Tensor) -> Tensor:
+    with evaluating(detector):
+        maps = _feature_maps(detector, images)
+        boxes: Tensor = detector.anchor_generator(_AsGiven()(images)[0], maps)[0]
+    return boxes
+
+
 def _uses_softmax(detector: nn.Module) -> bool:
     from torchvision.models.detection.ssd import SSD
 
@@ -84,10 +91,9 @@ class Detection(Task):
 
     def anchors(self, module: nn.Module, preprocessing: Preprocessing) -> str:
         device = next(module.parameters()).device
-        images = fixed_images(preprocessing.channels, preprocessing.size, device)
-        with evaluating(module):
-            maps = _feature_maps(module, images)
-            boxes = module.get_submodule("anchor_generator")(_AsGiven()(images)[0], maps)[0]
+        boxes = _anchor_boxes(
+            module, fixed_images(preprocessing.channels, preprocessing.size, device)
+        )
         shape = xxhash.xxh32_hexdigest(boxes.mul(7).round().int().numpy(force=True).tobytes())
         return (
             f"{len(boxes):,} {'softmax' if _uses_softmax(module) else 'sigmoid'} anchors ({shape})"
@@ -124,6 +130,28 @@ class Detection(Task):
                 return module(images)
 
         return predict
+
+    def exported(
+        self, module: nn.Module, layers: Layers, has_logits: bool
+    ) -> Callable[[Tensor], dict[str, Tensor]]:
+        """A score for each class and a box for each anchor. Suppression is left to the caller."""
+        detector: Any = module
+        anchors = _anchor_boxes(module, layers.images)
+
+        def outputs(images: Tensor) -> dict[str, Tensor]:
+            head = detector.head(_feature_maps(module, images))
+            logits, offsets = head["cls_logits"], head["bbox_regression"]
+            every_anchor = anchors.expand_as(offsets)
+            if "bbox_ctrness" in head:  # FCOS
+                scores = (logits.sigmoid() * head["bbox_ctrness"].sigmoid()).sqrt()
+                return {"scores": scores, "boxes": detector.box_coder.decode(offsets, every_anchor)}
+            boxes = detector.box_coder.decode_single(
+                offsets.flatten(0, 1), every_anchor.flatten(0, 1)
+            )
+            scores = logits.softmax(2) if _uses_softmax(module) else logits.sigmoid()
+            return {"scores": scores, "boxes": boxes.view_as(offsets)}
+
+        return outputs
 
     def observe(self, prediction: Any, batch: Batch) -> list[tuple[Array, Array]]:
         """For each image, its true boxes and its detections: corners, class, and then score."""

@@ -25,6 +25,7 @@ class Embedding(Task):
     name = "embedding"
     recipe = "face"
     metric = "recall_at_1"
+    output_name = "embedding"
 
     def predictor(self, module: nn.Module, layers: Layers, has_logits: bool) -> Predictor:
         embedding = layers.embedding(has_logits)

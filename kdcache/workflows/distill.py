@@ -9,7 +9,7 @@ import torch
 
 from kdcache.config import MAX_EPOCHS_PER_VIEW, DistillOptions, Location
 from kdcache.data.opening import open_source
-from kdcache.data.scan import Samples, is_held_out
+from kdcache.data.scan import is_held_out
 from kdcache.errors import KdcacheError
 from kdcache.models.loading import choose_preprocessing, load_student
 from kdcache.models.model import Model
@@ -21,6 +21,7 @@ from kdcache.store.arrays import Array
 from kdcache.store.manifest import LOGITS
 from kdcache.stream.base import Stream
 from kdcache.stream.cache import Cache
+from kdcache.stream.fresh import FreshStream
 from kdcache.stream.replay import ReplayStream
 from kdcache.tasks import TASKS
 from kdcache.tasks.base import Task
@@ -109,6 +110,7 @@ def plan_distillation(
         excluded = (cache.table.labels < 0) | (False if held is None else held)
     shared = {"preprocessing": preprocessing, "batch_size": options.batch_size, "device": device}
     classes = manifest.classes if has_logits else ()
+    validation = _validation(cache, task, val, held, options, shared)
     return Job(
         model=model,
         task=task,
@@ -123,7 +125,7 @@ def plan_distillation(
             temperature=temperature,
             **shared,
         ),
-        validation=_validation(cache, task, val, held, options, shared),
+        validation=validation,
         validation_classes=manifest.classes,
         info=RunInfo(
             task=task.name,
@@ -143,7 +145,9 @@ def plan_distillation(
             "cache_id": manifest.id,
             "loss": [str(term) for term in objective.terms],
             "temperature": temperature,
-            "val": None if val is None else str(val),
+            "val": str(validation.pool.decoder.source)
+            if isinstance(validation, FreshStream) and held is None
+            else None,
         },
         teacher_predictions=_teacher_predictions(cache),
     )
@@ -212,16 +216,13 @@ def _validation(
     options: DistillOptions,
     shared: dict[str, Any],
 ) -> Stream | None:
-    manifest, table, memory = cache.manifest, cache.table, options.memory // 8
+    manifest, memory = cache.manifest, options.memory // 8
     if held is not None:
         if cache.embeds_images:  # only the cached views exist
             return ReplayStream.of(
                 cache, names=[], excluded=~held, seed=None, memory=memory, **shared
             )
-        classes = list(manifest.data.classes)
-        samples = Samples(table.keys, table.labels, table.hashes, table.sizes, 3, classes, [])
-        images = inputs.Images(cache.source, samples.subset(held), manifest.label_map)
-        return images.stream(memory=memory, **shared)
+        return inputs.cached_images(cache, held).stream(memory=memory, **shared)
     recorded = (manifest.statistics.get("validation") or {}).get("location")
     if val is None and recorded and Path(recorded).exists():
         val = open_source(recorded, task.name, run_code=False)

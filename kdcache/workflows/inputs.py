@@ -16,6 +16,7 @@ from kdcache.errors import KdcacheError, some
 from kdcache.models.classes import match_names, numbered
 from kdcache.models.model import Model
 from kdcache.specs import Canvas, Preprocessing
+from kdcache.stream.cache import Cache
 from kdcache.stream.fresh import FreshStream
 from kdcache.tasks.base import Task
 from kdcache.views.draw import PRESETS, plain_canvas
@@ -51,6 +52,14 @@ class Images:
             label_map=self.label_map,
             **(defaults | settings),
         )
+
+
+def cached_images(cache: Cache, chosen: np.ndarray[Any, Any]) -> Images:
+    """Some of a cache's images, as its source has them. `chosen` is a mask over sample ids."""
+    table, manifest = cache.table, cache.manifest
+    channels, classes = manifest.canvas.channels, list(manifest.data.classes)
+    samples = Samples(table.keys, table.labels, table.hashes, table.sizes, channels, classes, [])
+    return Images(cache.source, samples.subset(chosen), manifest.label_map)
 
 
 def validation_source(val: Any, training: Source | None, task: Task) -> Source | None:

@@ -24,7 +24,9 @@ class Student:
         self.model, self.info = load_run(self.folder, options.checkpoint, code)
         self.module, self.task = self.model.module.eval(), TASKS[self.info.task]
         self.placement = Placement.choose(options.device)
-        layers = self.task.trace(self.module, self.info.preprocessing, self.model.name)
+        self.layers = layers = self.task.trace(
+            self.module, self.info.preprocessing, self.model.name
+        )
         self.example = layers.images.to(self.placement.device)
         self.layout = place(self.module, self._call, self.example)
         self.predict = self.task.predictor(self.module, layers, bool(self.info.classes))

@@ -121,7 +121,7 @@ def _plan(spec: Any, data: Any, val: Any, options: TrainOptions, placement: Plac
         settings={
             "model": model.name,
             "data": str(source),
-            "val": str(validation.source) if validation else None,
+            "val": str(validation.source) if validation and not options.holdout else None,
             "data_digest": digest(samples.hashes.tobytes() + samples.labels.tobytes()),
         },
     )

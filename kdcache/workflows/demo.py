@@ -1,0 +1,54 @@
+"""The whole workflow on a bundled slice of Fashion-MNIST."""
+
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from kdcache.config import DemoOptions, Location
+from kdcache.data.datasets import DEMO_DATA
+from kdcache.errors import KdcacheError
+from kdcache.progress import say
+from kdcache.workflows.build import build_cache
+from kdcache.workflows.distill import distill
+from kdcache.workflows.evaluate import weak_teacher_note
+from kdcache.workflows.train import train
+
+TEACHER, STUDENT = "convnet-24", "convnet-4"
+TEACHER_EPOCHS, STUDENT_EPOCHS = 20, 20
+
+
+def demo(out: Location | None = None, **options: Any) -> dict[str, Any]:
+    """Train a teacher, cache it, and train one student with the cache and one without."""
+    shared = DemoOptions.parse(options).model_dump()
+    if out is not None and Path(out).exists() and any(Path(out).iterdir()):
+        raise KdcacheError(f"{out} is not empty. Choose another --out.")
+    with nullcontext(out) if out is not None else tempfile.TemporaryDirectory() as location:
+        folder = Path(location)
+        say("1/4: training the teacher")
+        teacher = train(TEACHER, DEMO_DATA, folder / "teacher", epochs=TEACHER_EPOCHS, **shared)
+        say("2/4: building the cache")
+        cache = build_cache(folder / "teacher", DEMO_DATA, folder / "cache.zarr", **shared)
+        shared["epochs"] = STUDENT_EPOCHS
+        say("3/4: training the student on labels alone")
+        alone = train(STUDENT, DEMO_DATA, folder / "alone", **shared)
+        say("4/4: training the student from the cache")
+        distilled = distill(folder / "cache.zarr", STUDENT, folder / "distilled", **shared)
+    runs = {
+        f"teacher, {TEACHER}": teacher,
+        f"student alone, {STUDENT}": alone,
+        f"student distilled, {STUDENT}": distilled,
+    }
+    return {
+        "cache": cache,
+        "runs": [
+            {
+                "model": name,
+                "parameters": run["parameters"],
+                "top1": run["top1"],
+                "seconds": sum(epoch["seconds"] for epoch in run["epochs"]),
+            }
+            for name, run in runs.items()
+        ],
+        "notes": weak_teacher_note(teacher["top1"], alone["top1"]),
+    }

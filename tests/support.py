@@ -1,0 +1,73 @@
+"""What the tests share."""
+
+import multiprocessing
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+import kdcache
+from tests import zoo
+
+ZOO = str(Path(zoo.__file__))
+TEACHER, STUDENT = f"{ZOO}:teacher", f"{ZOO}:student"
+CLASSES = ("a_red", "b_green", "c_blue")
+KNOWN = {"image_size": 16, "normalize": "none"}
+
+
+def make_images(folder, count=90, seed=0, size=(20, 24), labelled=True):
+    rng = np.random.default_rng(seed)
+    for number in range(count):
+        path = folder / (CLASSES[number % 3] if labelled else "") / f"{seed}-{number:03}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(zoo.colour_image(rng, number % 3, size)).save(path)
+    return folder
+
+
+def build(data, out, teacher=TEACHER, **options):
+    return kdcache.build_cache(teacher, data, out, **(KNOWN | {"device": "cpu"} | options))
+
+
+def rows_of(cache, **options):
+    """Every row that is served, by file and view: its image, logits and features."""
+    dataset = kdcache.CachedDataset(cache, batch_size=50, **options)
+    rows = {}
+    for view in range(dataset.views):
+        for batch in dataset:
+            tensors = [batch.images, batch.logits, *batch.features.values()]
+            for row, sample in enumerate(batch.sample_ids.tolist()):
+                assert (dataset.keys[sample], view) not in rows
+                rows[dataset.keys[sample], view] = [t[row] for t in tensors if t is not None]
+    return rows
+
+
+def assert_same_rows(first, second, tolerance=0.0):
+    assert first.keys() == second.keys()
+    for key, tensors in first.items():
+        for ours, theirs in zip(tensors, second[key], strict=True):
+            assert (ours - theirs).abs().max() <= tolerance, key
+
+
+def assert_matches_teacher(cache, teacher=None, **options):
+    """Returns the number of rows compared."""
+    teacher = (teacher or zoo.teacher()).eval()
+    rows = list(rows_of(cache, **options).values())
+    with torch.no_grad():
+        live = teacher(torch.stack([row[0] for row in rows]))
+    torch.testing.assert_close(torch.stack([row[1] for row in rows]), live, rtol=1e-3, atol=1e-3)
+    return len(rows)
+
+
+def files_of(folder):
+    return {path: path.read_bytes() for path in sorted(Path(folder).rglob("*")) if path.is_file()}
+
+
+def start_process(function, *arguments):
+    """A real process that starts fast, because its server has imported torch already."""
+    context = multiprocessing.get_context("forkserver")
+    preloaded = ["tests.support", "kdcache.workflows.build", "kdcache.workflows.distill", "zarr"]
+    context.set_forkserver_preload(preloaded)
+    process = context.Process(target=function, args=arguments)
+    process.start()
+    return process
