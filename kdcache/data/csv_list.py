@@ -38,6 +38,8 @@ class CsvSource(FileSource):
             # Spreadsheets and pandas write 3 as 3.0 in a column that has blanks.
             label = "" if label_column is None else cells[label_column]
             label = re.sub(r"^(\d+)[.,]0+$", r"\1", label)
+            if "\n" in key + label:
+                raise self._error(line, "a cell runs over several lines. Close its quotation mark")
             if not key or "\0" in key:
                 raise self._error(line, "no image path. Add it, or delete the row")
             if not _is_image(key) and not (self.root / key).is_file():

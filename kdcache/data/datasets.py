@@ -82,7 +82,7 @@ class DatasetSource(Source):
     def _list(self) -> Listing:
         count = len(self._dataset)
         for index in range(_REPEATED_READS if count else 0):
-            if not np.array_equal(*(self._item(index % count)[0] for _ in range(2))):
+            if not np.array_equal(self._item(index % count)[0], self._item(index % count)[0]):
                 raise KdcacheError(
                     f"{self} gives different pixels each time that index {index % count} is read. "
                     "Remove its random transforms: --augment makes the views."
@@ -123,11 +123,12 @@ def _pixels(image: Any) -> Array:
     if isinstance(image, Image.Image):
         image = to_8_bit(image)
     pixels = image.numpy(force=True) if isinstance(image, torch.Tensor) else np.asarray(image)
+    image_is_3d = pixels.ndim == 3
     if pixels.ndim == 2:
         pixels = pixels[..., None]
-    elif pixels.ndim == 3 and pixels.shape[0] in (1, 3):
-        if isinstance(image, torch.Tensor) or pixels.shape[2] not in (1, 3):
-            pixels = pixels.transpose(1, 2, 0)
+    expects_channels_first = isinstance(image, torch.Tensor) or pixels.shape[-1] not in (1, 3)
+    if image_is_3d and expects_channels_first and len(pixels) in (1, 3):
+        pixels = pixels.transpose(1, 2, 0)
     if pixels.ndim != 3 or pixels.shape[2] not in (1, 3):
         raise UnreadableError(f"has shape {pixels.shape}, not that of a grey or RGB image")
     if pixels.dtype == np.uint8:

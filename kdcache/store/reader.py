@@ -93,6 +93,13 @@ class Reader:
                 if [digest(content[start:stop]) for start, stop in ranges] != shard.chunks:
                     raise damaged(f"{self.files}/{name}", "does not match its checksum")
 
+    def is_whole(self, array: ArraySpec, view: int, block: int) -> bool:
+        try:
+            self.check(array, view, block)
+        except DamagedCacheError:
+            return False
+        return True
+
     def _shards(self, array: ArraySpec, part: str, view: int, block: int) -> list[Shard]:
         unit = self.commit(block).units.get(unit_key(array, view))
         if unit is None:

@@ -47,7 +47,10 @@ class ReplayStream(Stream):
 
     @staticmethod
     def of(cache: Cache, **settings: Any) -> "ReplayStream":
-        defaults = {"preprocessing": cache.manifest.preprocessing, "device": torch.device("cpu")}
+        defaults: dict[str, Any] = {
+            "preprocessing": cache.manifest.preprocessing,
+            "device": torch.device("cpu"),
+        }
         return ReplayStream(
             cache=cache,
             data_labels=cache.table.labels,
@@ -62,7 +65,7 @@ class ReplayStream(Stream):
         self._arrays = {name: cache.arrays[name] for name in (VIEWS, *self.names, *embedded)}
         self._encodings = {name: encoding_of(cache.arrays[name]) for name in self.names}
         cache.check_arrays(list(self._arrays))
-        self._usable = cache.samples_by_slot != EMPTY_SLOT
+        self._usable: Array = cache.samples_by_slot != EMPTY_SLOT
         if self.excluded is not None:
             self._usable &= ~self.excluded[cache.samples_by_slot]
         if not self._usable.any():

@@ -43,7 +43,9 @@ def make_witnesses(manifest: Manifest, table: SampleTable, canvases: CanvasesOf)
         Witness(
             samples=pair.tolist(),
             parameters=row.tolist(),
-            pixels=base64.b64encode(_sampled_pixels(manifest, pair, row, canvases)).decode(),
+            pixels=base64.b64encode(
+                _sampled_pixels(manifest, pair, row, canvases).tobytes()
+            ).decode(),
         )
         for pair, row in zip(pairs, rows, strict=True)
     ]

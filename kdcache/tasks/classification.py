@@ -54,7 +54,7 @@ class Classification(Task):
                     "samples": int(counts[c]),
                     "recall": 100 * float(hits[c] / counts[c]),
                 }
-                for c in np.flatnonzero(counts)
+                for c in np.flatnonzero(counts).tolist()
             ],
         }
 

@@ -187,7 +187,7 @@ class Detection(Task):
                     "samples": int(counts[c]),
                     "ap": float(precision[..., c].mean()),
                 }
-                for c in present
+                for c in present.tolist()
             ],
         }
 

@@ -81,7 +81,7 @@ def _recall(embeddings: Tensor, labels: Tensor) -> Scores:
 def _verification(embeddings: Array, groups: list[Array], rng: np.random.Generator) -> float:
     """Accuracy on equal numbers of same and different pairs, with a threshold from the other half."""
     several = [group for group in groups if len(group) > 1]
-    pairs = []
+    pairs: list[Any] = []
     for _ in range(PAIRS // 2):
         pairs.append(rng.choice(several[rng.integers(len(several))], 2, replace=False))
         pairs.append([rng.choice(groups[i]) for i in rng.choice(len(groups), 2, replace=False)])

@@ -95,7 +95,7 @@ class Segmentation(Task):
             "pixel_accuracy": 100 * float(hits.sum() / confusion.sum()),
             "by_class": [
                 {"class": classes[c], "samples": int(confusion[c].sum()), "iou": float(iou[c])}
-                for c in present
+                for c in present.tolist()
             ],
         }
 

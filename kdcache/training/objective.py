@@ -98,7 +98,8 @@ class Objective(nn.Module):
         self.layers = list({term.layer.name: term.layer for term in bound if term.layer}.values())
         self.arrays = list(dict.fromkeys(term.array for term in bound))  # all that must be read
         self.weights: Tensor
-        self.register_buffer("weights", torch.tensor([term.weight for term in self.terms]), False)
+        weights = torch.tensor([term.weight for term in self.terms], dtype=torch.float32)
+        self.register_buffer("weights", weights, persistent=False)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The weighted sum, and each term's value before its weight."""

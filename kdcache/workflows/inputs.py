@@ -43,7 +43,7 @@ class Images:
         samples = self.samples
         canvas = canvas or plain_canvas(preprocessing)
         decoder = Decoder(self.source, samples.keys, samples.hashes, samples.sizes, canvas)
-        defaults = {"preset": PRESETS["none"], "seed": None}
+        defaults: dict[str, Any] = {"preset": PRESETS["none"], "seed": None}
         return FreshStream(
             pool=Pool(decoder, memory, settings["device"]),
             preprocessing=preprocessing,

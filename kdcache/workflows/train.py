@@ -92,7 +92,7 @@ def _plan(spec: Any, data: Any, val: Any, options: TrainOptions, placement: Plac
         raise KdcacheError(f"Training on labels needs {model.name} to give {len(classes)} logits.")
     supply = Supply(layers, True, True, "there is no teacher", False, {}, None)
     terms = [Term("ce", LOSSES["ce"], weight=1.0)]
-    shared = {"batch_size": options.batch_size, "device": placement.device}
+    shared: dict[str, Any] = {"batch_size": options.batch_size, "device": placement.device}
     canvas = choose_canvas(PRESETS[augment], preprocessing, samples.largest_size)
     return Job(
         model=model,

@@ -156,6 +156,7 @@ def _rerun(cache: Cache, spec: Any, options: VerifyOptions) -> dict[str, Any]:
             rows += len(batch)
             for name, live in teacher.run(batch.images, names).items():
                 cached = batch.features.get(name, batch.logits)
+                assert cached is not None
                 encoding = encoding_of(cache.arrays[name])
                 live = encoding.decode(encoding.encode(live))
                 errors = (live - cached).flatten(1).norm(dim=1) / live.flatten(1).norm(dim=1).clamp(

@@ -35,17 +35,40 @@ def assert_looks_like_the_ramp(content):
 
 @pytest.mark.parametrize(
     ("mode", "kind"),
-    [("P", "PNG"), ("LA", "PNG"), ("RGBA", "PNG"), ("CMYK", "JPEG"), ("RGB", "WEBP"), ("RGB", "BMP"), ("L", "TIFF"), ("I;16", "PNG"), ("I;16", "TIFF")],
+    [
+        ("P", "PNG"),
+        ("LA", "PNG"),
+        ("RGBA", "PNG"),
+        ("CMYK", "JPEG"),
+        ("RGB", "WEBP"),
+        ("RGB", "BMP"),
+        ("L", "TIFF"),
+        ("I;16", "PNG"),
+        ("I;16", "TIFF"),
+    ],
 )
 def test_every_colour_type_gives_the_same_pixels(mode, kind):
-    image = Image.fromarray(RAMP.astype(np.uint16) * 257) if mode == "I;16" else Image.fromarray(RAMP).convert(mode)
+    image = (
+        Image.fromarray(RAMP.astype(np.uint16) * 257)
+        if mode == "I;16"
+        else Image.fromarray(RAMP).convert(mode)
+    )
     assert_looks_like_the_ramp(encoded(image, kind))
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_exif_orientation_is_applied(orientation, kind):
-    stored = [RAMP, RAMP[:, ::-1], RAMP[::-1, ::-1], RAMP[::-1], RAMP.T, np.rot90(RAMP), RAMP[::-1, ::-1].T, np.rot90(RAMP, -1)]
+    stored = [
+        RAMP,
+        RAMP[:, ::-1],
+        RAMP[::-1, ::-1],
+        RAMP[::-1],
+        RAMP.T,
+        np.rot90(RAMP),
+        RAMP[::-1, ::-1].T,
+        np.rot90(RAMP, -1),
+    ]
     exif = Image.Exif()
     exif[0x0112] = orientation
     assert_looks_like_the_ramp(encoded(Image.fromarray(stored[orientation - 1]), kind, exif=exif))
@@ -67,7 +90,14 @@ def test_a_cluttered_folder_reads_as_a_clean_one(images, tmp_path):
     root = tmp_path / "my données"
     train = shutil.copytree(images, root / "train")
     make_images(root / "val", 6, seed=1)
-    for name in (".DS_Store", "a_red/Thumbs.db", "a_red/._0.jpg", "__MACOSX/x.png", "b_green/.ipynb_checkpoints/x.png", "notes/read me.txt"):
+    for name in (
+        ".DS_Store",
+        "a_red/Thumbs.db",
+        "a_red/._0.jpg",
+        "__MACOSX/x.png",
+        "b_green/.ipynb_checkpoints/x.png",
+        "notes/read me.txt",
+    ):
         (train / name).parent.mkdir(exist_ok=True)
         (train / name).write_text("clutter")
     (train / "a_red/deeper").mkdir()
@@ -78,7 +108,9 @@ def test_a_cluttered_folder_reads_as_a_clean_one(images, tmp_path):
     source = open_source(root)
     found = scan(source)
     assert found.classes == list(CLASSES)
-    assert sorted(zip(found.hashes, found.labels, strict=True)) == sorted(zip(clean.hashes, clean.labels, strict=True))
+    assert sorted(zip(found.hashes, found.labels, strict=True)) == sorted(
+        zip(clean.hashes, clean.labels, strict=True)
+    )
     assert len(source.validation().listing.keys) == 6
 
 
@@ -93,7 +125,9 @@ def test_validation_labels_are_matched_by_name(images, tmp_path):
     (val / "a_red").mkdir()
     for folder, form in ((images, "NFC"), (val, "NFD")):
         (folder / "c_blue").rename(folder / unicodedata.normalize(form, "c_blüe"))
-    assert build(images, tmp_path / "cache", val=val, views=1)["teacher"]["validation"]["top1"] == 100
+    assert (
+        build(images, tmp_path / "cache", val=val, views=1)["teacher"]["validation"]["top1"] == 100
+    )
     (val / "b_green").rename(val / "stranger")
     with pytest.raises(KdcacheError, match="stranger"):
         build(images, tmp_path / "other", val=val)
@@ -106,7 +140,10 @@ def test_unreadable_images_are_all_named_first(images, tmp_path):
         build(images, tmp_path / "cache")
     assert not (tmp_path / "cache").exists()
     assert build(images, tmp_path / "cache", views=1, skip_unreadable=True)["samples"] == 90
-    assert kdcache.inspect(tmp_path / "cache")["data"]["unreadable"] == ["a_red/empty.jpg", "b_green/cut.jpg"]
+    assert kdcache.inspect(tmp_path / "cache")["data"]["unreadable"] == [
+        "a_red/empty.jpg",
+        "b_green/cut.jpg",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -128,7 +165,15 @@ def test_csv_files_as_people_save_them(tmp_path, text):
 
 @pytest.mark.parametrize(
     "last",
-    [b"b.png,caf\xe9", b"a.png,dog", b"b.png,Cat", b",cat", b"b.png,cat,extra", b"Total,2", b'b.png,"dog\nc.png,cat'],
+    [
+        b"b.png,caf\xe9",
+        b"a.png,dog",
+        b"b.png,Cat",
+        b",cat",
+        b"b.png,cat,extra",
+        b"Total,2",
+        b'b.png,"dog\nc.png,cat',
+    ],
 )
 def test_an_ambiguous_csv_names_its_line(tmp_path, last):
     (tmp_path / "list.csv").write_bytes(b"path,label\na.png,cat\n" + last)
@@ -141,7 +186,11 @@ def test_toml_as_windows_saves_it(tmp_path):
     config.write_bytes(b"\xef\xbb\xbfViews = 3\r\n\r\nimage-size = 16\r\nweights = 'a\\b.pt'\r\n")
     options = BuildOptions.parse({"config": config, "image_size": 8})
     assert (options.views, options.image_size, options.weights) == (3, (8, 8), "a\\b.pt")
-    for text, message in (('\nweights = "C:\\Users"', "line 2"), ('weights = "a\\temp"', "single quotes"), ("veiws = 2", "views")):
+    for text, message in (
+        ('\nweights = "C:\\Users"', "line 2"),
+        ('weights = "a\\temp"', "single quotes"),
+        ("veiws = 2", "views"),
+    ):
         config.write_text(text)
         with pytest.raises(KdcacheError, match=message):
             BuildOptions.parse({"config": config})
@@ -166,8 +215,12 @@ def test_mnist_is_read_with_its_test_split(tmp_path):
     raw.mkdir(parents=True)
     for split, count in (("train", 20), ("t10k", 10)):
         pixels = np.random.default_rng(count).bytes(count * 784)
-        (raw / f"{split}-images-idx3-ubyte").write_bytes(struct.pack(">4i", 2051, count, 28, 28) + pixels)
-        (raw / f"{split}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, count) + bytes(range(10)) * (count // 10))
+        (raw / f"{split}-images-idx3-ubyte").write_bytes(
+            struct.pack(">4i", 2051, count, 28, 28) + pixels
+        )
+        (raw / f"{split}-labels-idx1-ubyte").write_bytes(
+            struct.pack(">2i", 2049, count) + bytes(range(10)) * (count // 10)
+        )
     run = kdcache.train("convnet-8", f"mnist:{tmp_path}", tmp_path / "run", epochs=1)
     assert (run["parameters"], run["epochs"][0]["samples"]) == (25_146, 20)
     assert kdcache.evaluate(tmp_path / "run", f"mnist:{tmp_path}")["samples"] == 10

@@ -70,9 +70,15 @@ def test_rkd_gradient_equals_the_explicit_formulation():
 
 def test_mixed_labels_equal_their_probabilities():
     student, teacher = torch.randn(2, 4, 5)
-    labels, others, weights = torch.tensor([0, 1, 2, 3]), torch.tensor([4, 0, 1, 2]), torch.rand(4) / 2
+    labels, others, weights = (
+        torch.tensor([0, 1, 2, 3]),
+        torch.tensor([4, 0, 1, 2]),
+        torch.rand(4) / 2,
+    )
     soft = F.one_hot(labels, 5) * (1 - weights[:, None]) + F.one_hot(others, 5) * weights[:, None]
-    torch.testing.assert_close(losses.ce(student, labels, others, weights), F.cross_entropy(student, soft))
+    torch.testing.assert_close(
+        losses.ce(student, labels, others, weights), F.cross_entropy(student, soft)
+    )
     mixed = losses.dkd(student, teacher, labels, mix_labels=others, mix_weights=weights)
     torch.testing.assert_close(mixed, losses.dkd(student, teacher, soft))
     rows = [
@@ -85,7 +91,9 @@ def test_mixed_labels_equal_their_probabilities():
 
 def test_ce_leaves_out_unlabelled_rows():
     logits, labels = torch.randn(3, 4), torch.tensor([2, -1, 0])
-    torch.testing.assert_close(losses.ce(logits, labels), F.cross_entropy(logits, labels, ignore_index=-1))
+    torch.testing.assert_close(
+        losses.ce(logits, labels), F.cross_entropy(logits, labels, ignore_index=-1)
+    )
     assert losses.ce(logits, torch.full((3,), -1)) == 0
 
 
@@ -95,7 +103,9 @@ def test_feature_losses_have_their_stated_values():
     assert losses.feature_mse(student, teacher) == pytest.approx(1)
     assert losses.cosine(student, teacher) == pytest.approx(0.5)
     entropy = torch.special.entr((teacher / 2).softmax(1)).sum(1).mean()
-    torch.testing.assert_close(losses.soft_ce(student, teacher, 2), losses.kd(student, teacher, 2) + 4 * entropy)
+    torch.testing.assert_close(
+        losses.soft_ce(student, teacher, 2), losses.kd(student, teacher, 2) + 4 * entropy
+    )
     with pytest.raises(ValueError, match="FeatureAdaptor"):
         losses.fitnet(student, teacher[:, :1])
 
@@ -107,14 +117,19 @@ def test_at_needs_only_the_attention():
 
 def test_pkdt_starts_as_pkt_and_ignores_the_order_of_the_batch():
     student, teacher, transformer = torch.randn(8, 6), torch.randn(8, 4), losses.BatchTransformer(6)
-    torch.testing.assert_close(losses.pkdt(student, teacher, transformer), losses.pkt(student, teacher))
+    torch.testing.assert_close(
+        losses.pkdt(student, teacher, transformer), losses.pkt(student, teacher)
+    )
     torch.nn.init.normal_(transformer.out.weight)
     order, value = torch.randperm(8), losses.pkdt(student, teacher, transformer)
     assert not torch.isclose(value, losses.pkt(student, teacher))
     torch.testing.assert_close(value, losses.pkdt(student[order], teacher[order], transformer))
 
 
-@pytest.mark.parametrize(("tokens", "size", "grid"), [(197, (224, 224), (14, 14)), (261, (224, 224), (16, 16)), (33, (64, 128), (4, 8))])
+@pytest.mark.parametrize(
+    ("tokens", "size", "grid"),
+    [(197, (224, 224), (14, 14)), (261, (224, 224), (16, 16)), (33, (64, 128), (4, 8))],
+)
 def test_class_and_register_tokens_are_left_out_of_maps(tokens, size, grid):
     maps = as_map(torch.arange(tokens).view(1, tokens, 1), Layout.of((tokens, 1), size))
     assert maps.shape == (1, 1, *grid)
@@ -122,7 +137,12 @@ def test_class_and_register_tokens_are_left_out_of_maps(tokens, size, grid):
 
 
 def test_base_weights_scale_with_the_batch_only_where_the_loss_shrinks():
-    assert [LOSSES[name].default_weight(128) for name in ("sp", "pkt", "at", "kd")] == [6000, 60000, 1000, 1]
+    assert [LOSSES[name].default_weight(128) for name in ("sp", "pkt", "at", "kd")] == [
+        6000,
+        60000,
+        1000,
+        1,
+    ]
 
 
 @pytest.mark.parametrize("spec", ["kd=", "kd=-1", "kd=nan", "at@only", "kd@a:b", "kdd"])

@@ -21,7 +21,10 @@ def flip(path, position):
 def swap(path, others):
     """Put there the most similar file that differs."""
     different = [other for other in others if other.read_bytes() != path.read_bytes()]
-    shutil.copy(max(different, key=lambda o: (o.name == path.name == "zarr.json", o.parent == path.parent)), path)
+    shutil.copy(
+        max(different, key=lambda o: (o.name == path.name == "zarr.json", o.parent == path.parent)),
+        path,
+    )
 
 
 DAMAGE = {

@@ -54,7 +54,9 @@ def test_format_1_still_opens_whole(tmp_path):
     with torch.no_grad():
         logits = kdcache.load_student(FORMAT_1 / "run")(torch.from_numpy(expected["arr_0"]))
     np.testing.assert_allclose(logits, expected["student"], atol=1e-4)
-    assert kdcache.distill(FORMAT_1 / "cache.zarr", "convnet-2", tmp_path / "run", epochs=1)["epochs"]
+    assert kdcache.distill(FORMAT_1 / "cache.zarr", "convnet-2", tmp_path / "run", epochs=1)[
+        "epochs"
+    ]
 
 
 def test_a_newer_format_is_refused_by_its_version(cache, images, tmp_path):
@@ -89,7 +91,9 @@ def test_code_that_a_run_names_is_not_run(tmp_path, is_code):
 
 @pytest.mark.parametrize(("field", "value"), [("path", "../outside"), ("shape", [10**6, 10**6])])
 def test_a_path_that_escapes_or_a_huge_row_is_refused(cache, tmp_path, field, value):
-    copy = edited(cache, tmp_path, lambda body: body["ready"]["arrays"]["logits"].update({field: value}))
+    copy = edited(
+        cache, tmp_path, lambda body: body["ready"]["arrays"]["logits"].update({field: value})
+    )
     with pytest.raises(KdcacheError, match="is not valid"):
         kdcache.CachedDataset(copy)
 
@@ -114,7 +118,9 @@ def test_an_oversized_manifest_is_refused_unread(cache, tmp_path):
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3)
+    ),
     max_leaves=5,
 )
 
@@ -128,7 +134,9 @@ def test_the_parser_gives_a_manifest_or_a_clear_error(data):
         node = node[key]
         key = data.draw(st.sampled_from(sorted(node)))
     node[key] = data.draw(JSON)
-    content = data.draw(st.just(resealed(body).encode()) | st.binary() | JSON.map(lambda v: json.dumps(v).encode()))
+    content = data.draw(
+        st.just(resealed(body).encode()) | st.binary() | JSON.map(lambda v: json.dumps(v).encode())
+    )
     try:
         assert isinstance(unseal(Manifest, content, "the file"), Manifest)
     except KdcacheError as error:

@@ -14,7 +14,9 @@ from tests.support import assert_matches_teacher, assert_same_rows, build, rows_
 
 @pytest.mark.parametrize("augment", ["none", "shift", "shift-flip", "crop", "imagenet", "strong"])
 def test_the_student_sees_what_the_teacher_saw(images, tmp_path, augment):
-    build(images, tmp_path / "cache", augment=augment, views=2, batch_size=7, allow_low_accuracy=True)
+    build(
+        images, tmp_path / "cache", augment=augment, views=2, batch_size=7, allow_low_accuracy=True
+    )
     assert assert_matches_teacher(tmp_path / "cache") == 90 * (1 if augment == "none" else 2)
 
 
@@ -23,21 +25,35 @@ def test_the_student_sees_what_the_teacher_saw(images, tmp_path, augment):
     [(0, None, False), (3, "fork", False), (2, "fork", True), (2, "spawn", True)],
 )
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
-def test_each_row_comes_once_and_views_advance_by_themselves(images, tmp_path, workers, context, persistent):
+def test_each_row_comes_once_and_views_advance_by_themselves(
+    images, tmp_path, workers, context, persistent
+):
     build(images, tmp_path / "cache", augment="strong", views=3, feature="stem", batch_size=7)
     dataset, teacher = CachedDataset(tmp_path / "cache", batch_size=11), zoo.teacher().eval()
-    loader = DataLoader(dataset, None, num_workers=workers, multiprocessing_context=context, persistent_workers=persistent)
+    loader = DataLoader(
+        dataset,
+        None,
+        num_workers=workers,
+        multiprocessing_context=context,
+        persistent_workers=persistent,
+    )
     for chosen, view in [(None, 0), (None, 1), (None, 2), (None, 0), (7, 1), (7, 1), (None, 2)]:
         if chosen:
             dataset.set_epoch(chosen)
         batches = list(loader)
         assert len(batches) == len(dataset) and {batch.view for batch in batches} == {view}
-        assert sorted(torch.cat([batch.sample_ids for batch in batches]).tolist()) == list(range(90))
+        assert sorted(torch.cat([batch.sample_ids for batch in batches]).tolist()) == list(
+            range(90)
+        )
         for batch in batches:
             with torch.no_grad():
-                torch.testing.assert_close(batch.logits, teacher(batch.images), rtol=1e-3, atol=1e-3)
+                torch.testing.assert_close(
+                    batch.logits, teacher(batch.images), rtol=1e-3, atol=1e-3
+                )
                 # The in-place ReLU after this layer must not have reached the cache.
-                torch.testing.assert_close(batch.features["stem:map"], teacher.stem(batch.images), rtol=0, atol=0.01)
+                torch.testing.assert_close(
+                    batch.features["stem:map"], teacher.stem(batch.images), rtol=0, atol=0.01
+                )
 
 
 @pytest.mark.parametrize("embed", [False, True])
@@ -49,7 +65,9 @@ def test_a_small_memory_budget_serves_the_same_rows(images, tmp_path, embed):
 def test_labels_follow_their_files_and_epochs_differ_in_order(cache):
     dataset = CachedDataset(cache, batch_size=90)
     first, second = next(iter(dataset)), next(iter(dataset))
-    assert [dataset.classes[label] for label in first.labels] == [dataset.keys[i].split("/")[0] for i in first.sample_ids]
+    assert [dataset.classes[label] for label in first.labels] == [
+        dataset.keys[i].split("/")[0] for i in first.sample_ids
+    ]
     assert first.sample_ids.tolist() != second.sample_ids.tolist()
     assert first.images.is_contiguous()
 
@@ -65,7 +83,9 @@ def test_the_student_may_have_its_own_preprocessing(cache):
 def test_ranks_get_disjoint_rows(cache):
     shares = [list(CachedDataset(cache, 11, rank=rank, world_size=4)) for rank in range(4)]
     assert {len(share) for share in shares} == {2}
-    assert sorted(i for share in shares for batch in share for i in batch.sample_ids.tolist()) == list(range(90))
+    assert sorted(
+        i for share in shares for batch in share for i in batch.sample_ids.tolist()
+    ) == list(range(90))
 
 
 def test_a_pickled_dataset_goes_on_from_the_same_epoch(cache):

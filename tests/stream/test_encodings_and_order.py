@@ -16,7 +16,12 @@ def random_rows(seed, shape, scale=1.0):
 
 
 @seeded
-@given(seeds, st.lists(st.integers(1, 9), min_size=1, max_size=3), st.sampled_from([1, -1]), st.sampled_from([0, 1e-6, 1, 1e4]))
+@given(
+    seeds,
+    st.lists(st.integers(1, 9), min_size=1, max_size=3),
+    st.sampled_from([1, -1]),
+    st.sampled_from([0, 1e-6, 1, 1e4]),
+)
 def test_dense_encodings_keep_their_error_bounds(seed, shape, axis, scale):
     rows = random_rows(seed, shape, scale)
     spread = rows.amax(axis, keepdim=True) - rows.amin(axis, keepdim=True)
@@ -24,7 +29,9 @@ def test_dense_encodings_keep_their_error_bounds(seed, shape, axis, scale):
     for name, bound in bounds.items():
         encoding = make_encoding(name, tuple(shape), axis)
         parts = encoding.encode(rows)
-        assert {k: v.shape[1:] for k, v in parts.items()} == {k: v.shape for k, v in encoding.parts().items()}
+        assert {k: v.shape[1:] for k, v in parts.items()} == {
+            k: v.shape for k, v in encoding.parts().items()
+        }
         assert ((encoding.decode(parts) - rows).abs() <= bound).all()
 
 
@@ -42,12 +49,24 @@ def test_top_k_keeps_the_top_and_the_mass_of_the_tail(seed, classes, count, temp
 
 @pytest.mark.parametrize(("classes", "most"), [(1000, 160), (100_000, 210)])
 def test_top32_is_small(classes, most):
-    assert sum(part.row_bytes for part in make_encoding("top32", (classes,), -1).parts().values()) <= most
+    assert (
+        sum(part.row_bytes for part in make_encoding("top32", (classes,), -1).parts().values())
+        <= most
+    )
 
 
 @seeded
-@given(seeds, st.integers(1, 40), st.integers(1, 9), st.integers(1, 30), st.integers(1, 4), st.integers(1, 4))
-def test_consumers_share_every_row_once_and_ranks_take_equal_steps(seed, spans, window, batch, ranks, workers):
+@given(
+    seeds,
+    st.integers(1, 40),
+    st.integers(1, 9),
+    st.integers(1, 30),
+    st.integers(1, 4),
+    st.integers(1, 4),
+)
+def test_consumers_share_every_row_once_and_ranks_take_equal_steps(
+    seed, spans, window, batch, ranks, workers
+):
     served = np.random.default_rng(seed).random(spans * 8) < 0.8
     served[:ranks] = True
     slots, steps = [], [0] * ranks
@@ -61,4 +80,6 @@ def test_consumers_share_every_row_once_and_ranks_take_equal_steps(seed, spans, 
                 slots += piece.slots(8).tolist()
     assert len(set(steps)) == 1
     assert sorted(slots) == np.flatnonzero(served).tolist()
-    assert slots == [s for w in windows(served, 8, window, [seed], 0, len(slots)) for s in w.slots(8)]
+    assert slots == [
+        s for w in windows(served, 8, window, [seed], 0, len(slots)) for s in w.slots(8)
+    ]

@@ -28,7 +28,9 @@ def test_losses_equal_a_live_teachers_step_for_step(images, tmp_path):
         return cached[-1]
 
     settings = {"epochs": 3, "batch_size": 15, "lr": 0.01, "weight_decay": 0.05}
-    kdcache.distill(tmp_path / "cache", student, tmp_path / "run", loss=[recorded_kd], device="cpu", **settings)
+    kdcache.distill(
+        tmp_path / "cache", student, tmp_path / "run", loss=[recorded_kd], device="cpu", **settings
+    )
     options, dataset = DistillOptions(**settings), kdcache.CachedDataset(tmp_path / "cache", 15)
     optimizer = make_optimizer(twin, options)
     for step, batch in enumerate(batch for _ in range(3) for batch in dataset):
@@ -52,7 +54,14 @@ def test_unlabelled_images_teach_after_the_teacher_is_deleted(images, tmp_path, 
     run = kdcache.distill(tmp_path / "cache", "convnet-4", tmp_path / "run", val=images, epochs=40)
     assert run["losses"] == ["kd=0.5"] and run["top1"] == 100
     assert "drops ce" in capsys.readouterr().err
-    names = {"run.json", "config.json", "metrics.jsonl", "curves.svg", "last.safetensors", "best.safetensors"}
+    names = {
+        "run.json",
+        "config.json",
+        "metrics.jsonl",
+        "curves.svg",
+        "last.safetensors",
+        "best.safetensors",
+    }
     assert {path.name for path in (tmp_path / "run").iterdir()} == names
 
 
@@ -61,7 +70,10 @@ def test_every_loss_trains(cache, tmp_path, name):
     run = kdcache.distill(cache, "resnet8", tmp_path / "run", loss=name, epochs=5, batch_size=30)
     [first], [last] = (run["epochs"][i]["terms"].values() for i in (0, -1))
     assert last < first
-    assert load_file(tmp_path / "run/last.safetensors").keys() == kdcache.load_student(tmp_path / "run").state_dict().keys()
+    assert (
+        load_file(tmp_path / "run/last.safetensors").keys()
+        == kdcache.load_student(tmp_path / "run").state_dict().keys()
+    )
 
 
 @pytest.mark.parametrize(
@@ -79,7 +91,9 @@ def test_a_recipe_equals_the_options_that_it_prints(images, tmp_path, recipe, ex
     options = {"epochs": 1, "batch_size": 32, "device": "cpu"}
     run = kdcache.distill(tmp_path / "cache", "resnet8", tmp_path / "recipe", **options)
     assert run["losses"] == expected.split()
-    spelled = kdcache.distill(tmp_path / "cache", "resnet8", tmp_path / "spelled", loss=run["losses"], **options)
+    spelled = kdcache.distill(
+        tmp_path / "cache", "resnet8", tmp_path / "spelled", loss=run["losses"], **options
+    )
     assert spelled["epochs"][0]["loss"] == run["epochs"][0]["loss"]
 
 
@@ -88,7 +102,9 @@ def test_a_reduced_form_gives_the_loss_that_its_map_gives(images, tmp_path):
     for name, features in (("maps", ["body"]), ("reduced", ["body:attention", "body:pooled"])):
         build(images, tmp_path / name, views=1, feature=features, feature_encoding="fp32")
         losses = ["at@layer2:body", "rkd@layer3:body"]
-        run = kdcache.distill(tmp_path / name, "resnet8", tmp_path / f"{name}-run", loss=losses, epochs=1)
+        run = kdcache.distill(
+            tmp_path / name, "resnet8", tmp_path / f"{name}-run", loss=losses, epochs=1
+        )
         terms.append(run["epochs"][0]["terms"])
     assert terms[0] == pytest.approx(terms[1], rel=1e-3)
     with pytest.raises(KdcacheError, match="build-cache --feature body:map"):
@@ -121,10 +137,18 @@ def test_accumulated_batches_equal_one_large_batch(cache, tmp_path):
     def linear(num_classes):
         return nn.Sequential(nn.Flatten(), nn.Linear(768, num_classes))
 
-    options = {"epochs": 2, "optimizer": "sgd", "clip": 0.5, "label_smoothing": 0.1, "device": "cpu"}
+    options = {
+        "epochs": 2,
+        "optimizer": "sgd",
+        "clip": 0.5,
+        "label_smoothing": 0.1,
+        "device": "cpu",
+    }
     kdcache.distill(cache, linear, tmp_path / "large", batch_size=30, **options)
     kdcache.distill(cache, linear, tmp_path / "small", batch_size=10, accumulate=3, **options)
-    torch.testing.assert_close(*(load_file(tmp_path / name / "last.safetensors") for name in ("large", "small")))
+    torch.testing.assert_close(
+        *(load_file(tmp_path / name / "last.safetensors") for name in ("large", "small"))
+    )
 
 
 def test_a_last_batch_of_one_and_bfloat16_work(cache, tmp_path):
@@ -136,13 +160,25 @@ def test_a_last_batch_of_one_and_bfloat16_work(cache, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
 def test_a_stopped_run_resumes_to_the_same_weights(cache, tmp_path, number, optimizer, capsys):
-    options = {"epochs": 3, "batch_size": 16, "loss": ["kd", "fitnet", "pkdt"], "optimizer": optimizer, "lr": 1e-3, "device": "cpu"}
+    options = {
+        "epochs": 3,
+        "batch_size": 16,
+        "loss": ["kd", "fitnet", "pkdt"],
+        "optimizer": optimizer,
+        "lr": 1e-3,
+        "device": "cpu",
+    }
     whole = kdcache.distill(cache, STUDENT, tmp_path / "whole", **options)
-    start_process(victims.distill_signalled_at_step, cache, STUDENT, tmp_path / "run", options, number, 8).join()
+    start_process(
+        victims.distill_signalled_at_step, cache, STUDENT, tmp_path / "run", options, number, 8
+    ).join()
     with pytest.raises(KdcacheError, match="epochs was 3 and is now 4"):
         kdcache.distill(cache, STUDENT, tmp_path / "run", **options | {"epochs": 4})
     resumed = kdcache.distill(cache, STUDENT, tmp_path / "run", **options)
-    assert f"Resuming at step {2 if number == signal.SIGTERM else 0} of epoch 2" in capsys.readouterr().err
+    assert (
+        f"Resuming at step {2 if number == signal.SIGTERM else 0} of epoch 2"
+        in capsys.readouterr().err
+    )
     assert [e["loss"] for e in resumed["epochs"]] == [e["loss"] for e in whole["epochs"]]
     weights = [load_file(tmp_path / name / "last.safetensors") for name in ("whole", "run")]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
@@ -158,7 +194,9 @@ def test_train_resumes_and_its_run_can_teach(images, tmp_path, monkeypatch):
     weights = [load_file(tmp_path / name / "last.safetensors") for name in ("whole", "run")]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
     kdcache.build_cache(tmp_path / "run", images, tmp_path / "cache", views=1)
-    again = kdcache.build_cache("convnet-4", images, tmp_path / "cache", weights=tmp_path / "run/last.safetensors")
+    again = kdcache.build_cache(
+        "convnet-4", images, tmp_path / "cache", weights=tmp_path / "run/last.safetensors"
+    )
     assert again["rows_computed"] == 0 and again["teacher"]["training"]["top1"] > 90
 
 

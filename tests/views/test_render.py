@@ -17,11 +17,15 @@ def levels(size):
 def drawn(preset, canvas, count=24):
     rng = np.random.default_rng(0)
     pixels = torch.from_numpy(rng.integers(0, 256, (count, *canvas, 3), dtype=np.uint8))
-    return pixels, draw(PRESETS[preset], rng, Canvas(size=canvas, channels=3, crop_fraction=None), np.ones(count))
+    return pixels, draw(
+        PRESETS[preset], rng, Canvas(size=canvas, channels=3, crop_fraction=None), np.ones(count)
+    )
 
 
 @pytest.mark.parametrize("preset", ["none", "shift-flip", "imagenet"])
-@pytest.mark.parametrize(("canvas", "size"), [((24, 32), (24, 32)), ((40, 30), (16, 20)), ((110, 120), (96, 80))])
+@pytest.mark.parametrize(
+    ("canvas", "size"), [((24, 32), (24, 32)), ((40, 30), (16, 20)), ((110, 120), (96, 80))]
+)
 def test_geometry_equals_pillows(preset, canvas, size):
     pixels, rows = drawn(preset, canvas)
     before = pixels.clone()
@@ -41,7 +45,9 @@ def test_a_row_does_not_depend_on_its_batch():
     together = render(torch.cat([pixels, pixels[partners[offsets != 0]]]), rows, levels((16, 16)))
     for row in range(64):
         own = pixels[[row, partners[row]] if offsets[row] else [row]]
-        torch.testing.assert_close(render(own, rows[[row]], levels((16, 16)))[0], together[row], atol=1e-3, rtol=0)
+        torch.testing.assert_close(
+            render(own, rows[[row]], levels((16, 16)))[0], together[row], atol=1e-3, rtol=0
+        )
 
 
 def test_the_mix_weight_is_the_partners_share_of_the_pixels():
@@ -50,7 +56,9 @@ def test_the_mix_weight_is_the_partners_share_of_the_pixels():
     assert 16 < mixed.sum() < 48
     for image in (rows[:, : p.IMAGE_WIDTH], rows[:, p.PARTNER_IMAGE]):
         image[:, p.GEOMETRY_WIDTH :] = 0
-    pixels = torch.cat([torch.zeros(64, 64, 64, 3), torch.full((mixed.sum(), 64, 64, 3), 255)]).byte()
+    pixels = torch.cat(
+        [torch.zeros(64, 64, 64, 3), torch.full((mixed.sum(), 64, 64, 3), 255)]
+    ).byte()
     shown = render(pixels, rows, levels((64, 64))).mean((1, 2, 3)) / 255
     np.testing.assert_allclose(shown, partner_shares(rows), atol=0.025)
 
@@ -69,4 +77,6 @@ def test_masks_and_boxes_follow_the_pixels(preset):
     for image, (*corners, label) in zip(bright, moved.tolist(), strict=True):
         if label == 1:
             ys, xs = torch.where(image > 127)
-            np.testing.assert_allclose(corners, [xs.min(), ys.min(), xs.max() + 1, ys.max() + 1], atol=1.01)
+            np.testing.assert_allclose(
+                corners, [xs.min(), ys.min(), xs.max() + 1, ys.max() + 1], atol=1.01
+            )

@@ -13,7 +13,15 @@ import kdcache
 from kdcache import KdcacheError
 from tests import victims, zoo
 from tests.support import (
-    CLASSES, STUDENT, assert_matches_teacher, assert_same_rows, build, files_of, make_images, rows_of, start_process,
+    CLASSES,
+    STUDENT,
+    assert_matches_teacher,
+    assert_same_rows,
+    build,
+    files_of,
+    make_images,
+    rows_of,
+    start_process,
 )
 
 OPTIONS = {"views": 3, "feature": "body", "augment": "strong"}
@@ -33,17 +41,23 @@ def unbroken(shared, tmp_path_factory):
 def test_a_killed_build_resumes_to_the_same_rows(shared, unbroken, tmp_path, seed):
     rows, syncs = unbroken
     point = 1 + int((seed + np.random.default_rng(seed).random()) * syncs / 20)
-    process = start_process(victims.build_killed_at_sync, shared / "images", tmp_path / "cache", OPTIONS, point)
+    process = start_process(
+        victims.build_killed_at_sync, shared / "images", tmp_path / "cache", OPTIONS, point
+    )
     process.join()
     assert process.exitcode == -signal.SIGKILL
-    committed = sum(path.read_text().count('"logits') for path in tmp_path.glob("cache/commits/*.json"))
+    committed = sum(
+        path.read_text().count('"logits') for path in tmp_path.glob("cache/commits/*.json")
+    )
     resumed = build(shared / "images", tmp_path / "cache", **OPTIONS)
     assert resumed["rows_computed"] == sum([64, 64, 64, 26, 26, 26][committed:])
     assert kdcache.verify(tmp_path / "cache")["ok"]
     assert_same_rows(rows_of(tmp_path / "cache"), rows)
 
 
-@pytest.mark.parametrize("fault", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
+@pytest.mark.parametrize(
+    "fault", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()]
+)
 def test_a_full_disk_or_ctrl_c_loses_one_shard(shared, unbroken, tmp_path, fault):
     def sync(descriptor):
         if (tmp_path / "cache/logits.fp16.values/c.2.0.0.partial").exists():
@@ -64,7 +78,9 @@ def test_readers_carry_on_and_a_second_builder_is_refused_while_it_grows(images,
     build(images, cache, views=1)
     before, early_reader = rows_of(cache), kdcache.CachedDataset(cache)
     make_images(images, 9, seed=1)
-    process = start_process(victims.build_waiting_at_first_commit, images, cache, {"views": 2}, flag)
+    process = start_process(
+        victims.build_waiting_at_first_commit, images, cache, {"views": 2}, flag
+    )
     try:
         while process.is_alive() and not flag.exists():
             time.sleep(0.05)
@@ -120,7 +136,9 @@ def test_growth_computes_only_what_is_new(images, tmp_path):
     grown = build(images, cache)
     assert (grown["rows_computed"], grown["samples"], grown["views"]) == (90, 120, 3)
     assert assert_matches_teacher(cache) == 360
-    assert_same_rows({k: v for k, v in rows_of(cache, features=[]).items() if k in first}, first, 1e-5)
+    assert_same_rows(
+        {k: v for k, v in rows_of(cache, features=[]).items() if k in first}, first, 1e-5
+    )
     order = next(iter(kdcache.CachedDataset(cache))).sample_ids
     assert 8 <= (order[:60] >= 90).sum() <= 22  # late samples are spread through the epoch
     on_disk = sum(map(len, files_of(cache).values()))
@@ -177,7 +195,9 @@ def test_corrected_labels_need_no_teacher_pass(images, tmp_path):
     assert (fixed["rows_computed"], fixed["teacher"]["training"]["top1"]) == (0, 100)
 
     listing = tmp_path / "list.csv"
-    listing.write_text("".join(f"images/{CLASSES[i % 3]}/0-00{i}.png,{CLASSES[i % 3]}\n" for i in range(9)))
+    listing.write_text(
+        "".join(f"images/{CLASSES[i % 3]}/0-00{i}.png,{CLASSES[i % 3]}\n" for i in range(9))
+    )
     build(listing, tmp_path / "listed", views=1)
     listing.write_text(listing.read_text().replace("000.png,a_red", "000.png,c_blue"))
     with pytest.raises(KdcacheError, match="was a_red and is now c_blue"):
@@ -187,14 +207,18 @@ def test_corrected_labels_need_no_teacher_pass(images, tmp_path):
     assert batch.labels[batch.sample_ids == 0] == 2
 
 
-@pytest.mark.parametrize(("order", "message"), [((1, 2, 0), "near chance"), ((1, 0, 2), "near chance|takes")])
+@pytest.mark.parametrize(
+    ("order", "message"), [((1, 2, 0), "near chance"), ((1, 0, 2), "near chance|takes")]
+)
 def test_a_teacher_with_another_class_order_is_stopped(images, tmp_path, order, message):
     teacher = zoo.ColourNet(order=order)
     with pytest.raises(KdcacheError, match=f"({message}).*--allow-low-accuracy"):
         build(images, tmp_path / "cache", teacher)
     assert not (tmp_path / "cache").exists()
     (tmp_path / "names.txt").write_text("\n".join(CLASSES[i] for i in order))
-    named = build(images, tmp_path / "cache", teacher, views=1, teacher_classes=tmp_path / "names.txt")
+    named = build(
+        images, tmp_path / "cache", teacher, views=1, teacher_classes=tmp_path / "names.txt"
+    )
     assert named["teacher"]["training"]["top1"] == 100
     assert build(images, tmp_path / "anyway", teacher, views=1, allow_low_accuracy=True)["complete"]
 
@@ -214,15 +238,27 @@ def test_labels_that_do_not_match_are_never_used_as_numbers(images, tmp_path):
     teacher = zoo.ColourNet(5)
     with pytest.raises(KdcacheError, match="--head probe"):
         build(images, tmp_path / "cache", teacher)
-    assert build(images, tmp_path / "cache", teacher, views=1, ignore_labels=True)["data"]["labelled"] == 0
+    assert (
+        build(images, tmp_path / "cache", teacher, views=1, ignore_labels=True)["data"]["labelled"]
+        == 0
+    )
     (tmp_path / "names.txt").write_text("A Red\nb-green\nc_blue\nx\ny")
-    build(images, tmp_path / "subset", teacher, views=1, head="subset", teacher_classes=tmp_path / "names.txt")
+    build(
+        images,
+        tmp_path / "subset",
+        teacher,
+        views=1,
+        head="subset",
+        teacher_classes=tmp_path / "names.txt",
+    )
     batch = next(iter(kdcache.CachedDataset(tmp_path / "subset")))
     torch.testing.assert_close(batch.logits, teacher.eval()(batch.images)[:, :3], atol=0.02, rtol=0)
     assert build(images, tmp_path / "subset", teacher, views=2)["rows_computed"] == 90
 
 
-@pytest.mark.parametrize(("gain", "message"), [(float("nan"), r"non-finite.*\.png"), (1e5, "--logits fp32")])
+@pytest.mark.parametrize(
+    ("gain", "message"), [(float("nan"), r"non-finite.*\.png"), (1e5, "--logits fp32")]
+)
 def test_values_that_cannot_be_stored_are_refused(images, tmp_path, gain, message):
     with pytest.raises(KdcacheError, match=message):
         build(images, tmp_path / "cache", zoo.ColourNet(gain=gain))
@@ -243,14 +279,19 @@ def test_a_foreign_folder_and_missing_data_are_refused(images, tmp_path):
     assert files_of(images) == before and not (tmp_path / "cache").exists()
 
 
-@pytest.mark.parametrize("options", [{}, {"feature": ["stem", "body:attention"], "augment": "strong", "embed_images": True}])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"feature": ["stem", "body:attention"], "augment": "strong", "embed_images": True}],
+)
 def test_a_dry_run_writes_nothing_and_foresees_the_size(images, tmp_path, options):
     plan = build(images, tmp_path / "cache", dry_run=True, **options)
     with pytest.raises(KdcacheError, match="over --max-bytes"):
         build(images, tmp_path / "cache", max_bytes=plan["bytes"] // 2, **options)
     assert not (tmp_path / "cache").exists()
     build(images, tmp_path / "cache", **options)
-    assert plan["bytes"] == pytest.approx(sum(map(len, files_of(tmp_path / "cache").values())), rel=0.15)
+    assert plan["bytes"] == pytest.approx(
+        sum(map(len, files_of(tmp_path / "cache").values())), rel=0.15
+    )
 
 
 def test_running_out_of_memory_halves_the_batch(images, tmp_path):

@@ -23,7 +23,9 @@ def test_a_probe_labels_the_unlabelled_and_refits_without_the_teacher(tmp_path):
     listing, cache = write_list(tmp_path / "list.csv", images, labels), tmp_path / "cache"
     with pytest.raises(kdcache.KdcacheError, match="--head probe"):
         build(listing, cache, BACKBONE)
-    assert build(listing, cache, BACKBONE, head="probe", views=2, val=listing)["rows_computed"] == 180
+    assert (
+        build(listing, cache, BACKBONE, head="probe", views=2, val=listing)["rows_computed"] == 180
+    )
     early = kdcache.CachedDataset(cache)
     for names in ("rgb", "xay"):
         write_list(listing, images, [label and names["rgb".index(label)] for label in labels])
@@ -31,7 +33,9 @@ def test_a_probe_labels_the_unlabelled_and_refits_without_the_teacher(tmp_path):
         assert (refit["rows_computed"], refit["teacher"]["validation"]["top1"]) == (0, 100)
         dataset = kdcache.CachedDataset(cache)
         batch = next(iter(dataset))
-        assert [dataset.classes[i] for i in batch.logits.argmax(1)] == [names[i % 3] for i in batch.sample_ids]
+        assert [dataset.classes[i] for i in batch.logits.argmax(1)] == [
+            names[i % 3] for i in batch.sample_ids
+        ]
     assert sum(map(len, early)) == 90
     assert kdcache.verify(cache, BACKBONE)["ok"]
 
@@ -47,5 +51,7 @@ def test_no_image_gets_logits_from_a_head_that_saw_its_label(tmp_path):
 
     before, held = rows_of(cache), is_held_out(Cache.open(cache).table.hashes)
     assert held.any()
-    build(write_list(listing, images, np.where(held, (labels + 1) % 3, labels)), cache, nn.Flatten())
+    build(
+        write_list(listing, images, np.where(held, (labels + 1) % 3, labels)), cache, nn.Flatten()
+    )
     assert all(torch.equal(row[1], before[key][1]) for key, row in rows_of(cache).items())

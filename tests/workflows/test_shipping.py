@@ -24,7 +24,9 @@ def home(tmp_path_factory):
     make_images(home / "data/train", 90)
     make_images(home / "data/val", 30, seed=1)
     build(home / "data", home / "cache", views=2, feature="body")
-    kdcache.distill(home / "cache", "convnet-4", home / "run", epochs=12, batch_size=16, loss=["kd", "fitnet=1"])
+    kdcache.distill(
+        home / "cache", "convnet-4", home / "run", epochs=12, batch_size=16, loss=["kd", "fitnet=1"]
+    )
     return home
 
 
@@ -41,13 +43,20 @@ def test_classification_scores_have_their_stated_values():
 def test_evaluate_sets_the_student_beside_its_teacher(home, tmp_path):
     kdcache.train("convnet-4", home / "data", tmp_path / "alone", epochs=12, batch_size=16)
     result = kdcache.evaluate(home / "run", home / "data", baseline=tmp_path / "alone")
-    assert (result["samples"], result["top1"], result["agreement"], result["teacher"]["top1"]) == (30, 100, 100, 100)
+    assert (result["samples"], result["top1"], result["agreement"], result["teacher"]["top1"]) == (
+        30,
+        100,
+        100,
+        100,
+    )
     assert "no better than the student alone" in result["notes"][0]
     assert "top1" not in kdcache.evaluate(home / "run", home / "data/train")["teacher"]
 
 
 def test_predict_names_the_class(home):
-    predictions = kdcache.predict(home / "run", [home / "data/val/c_blue", home / "data/val/a_red/1-000.png"])
+    predictions = kdcache.predict(
+        home / "run", [home / "data/val/c_blue", home / "data/val/a_red/1-000.png"]
+    )
     assert [row["class"] for row in predictions["predictions"]] == ["c_blue"] * 10 + ["a_red"]
 
 
@@ -66,7 +75,9 @@ def test_exports_hold_the_student_and_what_is_needed_to_use_it(home, tmp_path):
     student, images = kdcache.load_student(home / "run"), torch.rand(5, 3, 16, 16)
     kdcache.export(home / "run", "onnx", tmp_path / "a.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "a.onnx")
-    np.testing.assert_allclose(session.run(None, {"images": images.numpy()})[0], student(images).detach(), atol=1e-4)
+    np.testing.assert_allclose(
+        session.run(None, {"images": images.numpy()})[0], student(images).detach(), atol=1e-4
+    )
     assert b"kdcache/" not in (tmp_path / "a.onnx").read_bytes()  # no paths of this machine
     kdcache.export(home / "run", "safetensors", tmp_path / "a.safetensors")
     with safe_open(tmp_path / "a.safetensors", "pt") as file:
@@ -79,10 +90,15 @@ def test_exports_hold_the_student_and_what_is_needed_to_use_it(home, tmp_path):
 
 
 def test_int8_export_reports_its_cost(home, tmp_path):
-    cost = kdcache.export(home / "run", "onnx", tmp_path / "a.onnx", quantize="int8")["quantization"]
+    cost = kdcache.export(home / "run", "onnx", tmp_path / "a.onnx", quantize="int8")[
+        "quantization"
+    ]
     assert cost["float"] == 100 and cost["int8"] > 90 and cost["measured_on"].endswith("val")
     assert b"DequantizeLinear" in (tmp_path / "a.onnx").read_bytes()
-    assert "classes" in onnxruntime.InferenceSession(tmp_path / "a.onnx").get_modelmeta().custom_metadata_map
+    assert (
+        "classes"
+        in onnxruntime.InferenceSession(tmp_path / "a.onnx").get_modelmeta().custom_metadata_map
+    )
 
 
 def test_a_sweep_ranks_its_grid_on_held_out_images_and_resumes(home, tmp_path):
@@ -92,7 +108,9 @@ def test_a_sweep_ranks_its_grid_on_held_out_images_and_resumes(home, tmp_path):
     assert tried == {("ce=1", None)} | {(f"ce=1 kd={w}", t) for w in (0.2, 1) for t in (2, 4)}
     scores = [float(row["top1"]) for row in csv.DictReader((tmp_path / "sweep/results.csv").open())]
     assert scores == sorted(scores, reverse=True) and len(scores) == 5
-    trained = {json.loads(path.read_text())["samples"] for path in tmp_path.glob("sweep/*/metrics.jsonl")}
+    trained = {
+        json.loads(path.read_text())["samples"] for path in tmp_path.glob("sweep/*/metrics.jsonl")
+    }
     assert len(trained) == 1 and 70 < trained.pop() < 90
     before = files_of(tmp_path)
     assert kdcache.sweep(home / "cache", "convnet-2", tmp_path / "sweep", **options) == result
@@ -101,7 +119,9 @@ def test_a_sweep_ranks_its_grid_on_held_out_images_and_resumes(home, tmp_path):
 
 def test_a_sweep_can_add_losses_one_at_a_time(home, tmp_path):
     options = {"loss": ["ce", "kd", "at"], "one_at_a_time": True, "epochs": 1, "val": home / "data"}
-    ranking = kdcache.sweep(home / "cache", ["convnet-2", "convnet-4"], tmp_path / "sweep", **options)["ranking"]
+    ranking = kdcache.sweep(
+        home / "cache", ["convnet-2", "convnet-4"], tmp_path / "sweep", **options
+    )["ranking"]
     assert sorted(len(row["losses"].split()) for row in ranking) == [1, 1, 2, 2, 3, 3]
 
 

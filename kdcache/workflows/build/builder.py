@@ -8,6 +8,8 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
+import torch
+
 from kdcache.config import BuildOptions
 from kdcache.data.opening import open_source
 from kdcache.data.scan import Samples, scan
@@ -30,9 +32,9 @@ from kdcache.workflows import inputs
 from kdcache.workflows.build import statistics
 from kdcache.workflows.build.labels import check_accuracy
 from kdcache.workflows.build.plan import Plan, Planner, inherit
-from kdcache.workflows.build.probe import Probe, fit_probe, probe_rows
+from kdcache.workflows.build.probe import HEADS, Probe, fit_probe, folds_of, probe_rows
 from kdcache.workflows.build.rows import RowMaker, Rows
-from kdcache.workflows.build.scoring import score_teacher
+from kdcache.workflows.build.scoring import EMBEDDINGS, PREDICTIONS, score_teacher
 from kdcache.workflows.build.sink import Sink
 from kdcache.workflows.build.teacher import Teacher, teacher_preprocessing
 from kdcache.workflows.build.trial import Trial
@@ -74,11 +76,12 @@ class Builder:
 
     @cached_property
     def samples(self) -> Samples:
-        known, table = {}, self.old_table
+        known: dict[int, tuple[int, int, int]] = {}
+        table = self.old_table
         if self.previous:
             channels = self.previous.canvas.channels
             known = {
-                h: (*size, channels)
+                h: (size[0], size[1], channels)
                 for h, size in zip(table.hashes.tolist(), table.sizes.tolist(), strict=True)
             }
         return scan(self.source, self.options.skip_unreadable, known)
@@ -242,8 +245,11 @@ class Builder:
         done = manifest.model_copy(update={"ready": manifest.planned})
         gathered: dict[str, Any] = {}
         probe = None
+        is_same_head = manifest.ready and manifest.ready.arrays.get(
+            LOGITS
+        ) == manifest.planned.arrays.get(LOGITS)
         if manifest.head == "probe":
-            probe = self._write_probe(plan, done)
+            probe = self._write_probe(plan, done, is_new_fit=not is_same_head)
             gathered["probe"] = probe.summary
         cache = Cache(Reader(self.files, done), plan.table, self.source)
         if LOGITS in cache.arrays and not self.task.is_dense:
@@ -257,20 +263,32 @@ class Builder:
             gathered["validation"] = score_teacher(
                 teacher, done, validation, probe, self.columns, batch_size
             )
-        elif probe is None and "validation" in manifest.statistics:
+        elif "validation" in manifest.statistics and is_same_head:
             gathered["validation"] = manifest.statistics["validation"]
         else:
-            self.columns = {}  # the scores of an earlier head no longer hold
+            # The scores of an earlier head no longer hold.
+            self.columns = {
+                k: v for k, v in self.columns.items() if k not in (PREDICTIONS, EMBEDDINGS)
+            }
         finished = replace(plan, manifest=done.model_copy(update={"statistics": gathered}))
         final = self._publish(finished, manifest).manifest
-        remove_unused(self.files, final, manifest.ready)
+        if self.previous and not (
+            self.previous.complete and self.previous.planned == final.planned
+        ):
+            remove_unused(self.files, final, self.previous.ready)
         return final
 
-    def _write_probe(self, plan: Plan, done: Manifest) -> Probe:
+    def _write_probe(self, plan: Plan, done: Manifest, is_new_fit: bool) -> Probe:
         cache = Cache(Reader(self.files, done), plan.table, self.source)
-        probe = fit_probe(cache, self.options.memory, self.placement.device)
+        if not is_new_fit:
+            probe = Probe(
+                torch.from_numpy(self.columns[HEADS]), folds_of(cache), done.statistics["probe"]
+            )
+        else:
+            probe = fit_probe(cache, self.options.memory, self.placement.device)
+            self.columns[HEADS] = probe.heads.numpy()
         commits = [find_commit(self.files, done, block) for block in range(done.planned.blocks)]
-        Sink(self.files, plan, self.source, commits).write(probe_rows(cache, probe))
+        Sink(self.files, plan, self.source, commits).write(probe_rows(cache, probe, is_new_fit))
         return probe
 
 

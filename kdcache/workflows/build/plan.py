@@ -133,6 +133,9 @@ class Planner:
             if len(names) != count:
                 raise KdcacheError(f"{file} names {len(names)} classes; the teacher has {count}.")
             return names
+        if previous and previous.kept_logits and not self.teacher.model.class_names:
+            kept = dict(zip(previous.kept_logits, previous.classes, strict=True))
+            return [kept.get(number, f"class {number}") for number in range(count)]
         if previous and previous.head == "teacher" and LOGITS in previous.planned.arrays:
             # Keep the order that was checked, also when a whole class has since been removed.
             known = list(previous.classes)

@@ -1,4 +1,4 @@
-"""A linear head on the cached embeddings, cross-fitted so that no image's own label shapes its logits."""
+"""A linear head on the cached embeddings, cross-fitted: no image's label shapes its own logits."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,6 +20,7 @@ from kdcache.stream.encodings import encoding_of
 from kdcache.stream.replay import ReplayStream
 from kdcache.workflows.build.rows import Rows, encoding_errors
 
+HEADS = "probe"  # the column that keeps them
 FOLDS = 5
 STRENGTHS = (1.0, 0.1, 0.01, 0.001, 0.0001)
 _VIEWS_FITTED = 4
@@ -49,20 +50,21 @@ def embedding_name(cache: Cache) -> str:
     return f"{cache.manifest.embedding}:pooled"
 
 
-def assign_folds(labels: Array, hashes: Array, fitted: Array) -> Array:
-    """Each class is spread evenly, and copies of one image share a fold."""
-    _, first, copies = np.unique(hashes[fitted], return_index=True, return_inverse=True)
-    ranks = np.argsort(np.argsort(labels[fitted][first], kind="stable"))
-    folds = np.full(len(labels), -1)
+def folds_of(cache: Cache) -> Array:
+    """Each class is spread evenly over the folds, and copies of one image share a fold."""
+    table = cache.table
+    # The tenth that --holdout and sweeps rank on never reaches the head.
+    fitted = table.live & (table.labels >= 0) & ~is_held_out(table.hashes)
+    _, first, copies = np.unique(table.hashes[fitted], return_index=True, return_inverse=True)
+    ranks = np.argsort(np.argsort(table.labels[fitted][first], kind="stable"))
+    folds = np.full(len(fitted), -1)
     folds[fitted] = (ranks % FOLDS)[copies]
     return folds
 
 
 def fit_probe(cache: Cache, memory: int, device: torch.device) -> Probe:
-    table, classes = cache.table, len(cache.manifest.classes)
-    # The tenth that --holdout and sweeps rank on never reaches the head.
-    fitted = table.live & (table.labels >= 0) & ~is_held_out(table.hashes)
-    folds = assign_folds(table.labels, table.hashes, fitted)
+    table, classes, folds = cache.table, len(cache.manifest.classes), folds_of(cache)
+    fitted = folds >= 0
     if fitted.sum() < 2 * classes or len(np.unique(folds[fitted])) < FOLDS:
         raise KdcacheError(
             f"--head probe needs a few labelled images of each class, and there are {fitted.sum()} "
@@ -153,13 +155,15 @@ def _calibrate(logits: Tensor, labels: Tensor) -> tuple[float, float]:
     )
 
 
-def probe_rows(cache: Cache, probe: Probe) -> Iterator[Rows]:
-    """The head's logits for every row of the cache."""
+def probe_rows(cache: Cache, probe: Probe, is_new_fit: bool) -> Iterator[Rows]:
+    """The head's logits for every unit that lacks them."""
     source, target = cache.arrays[embedding_name(cache)], cache.arrays[LOGITS]
     for block, (start, count) in enumerate(cache.blocks()):
         samples = cache.samples_by_slot[start : start + count]
         live = np.flatnonzero(samples != EMPTY_SLOT)
         for view in range(cache.views):
+            if not is_new_fit and cache.reader.is_whole(target, view, block):
+                continue
             stored = cache.reader.read(source, view, start, count)
             embeddings = encoding_of(source).decode(
                 {k: torch.from_numpy(v[live]) for k, v in stored.items()}
