@@ -1,5 +1,7 @@
 """Small segmentation and detection models: a pretrained ResNet-18 trunk, and a tiny one."""
 
+from functools import partial
+
 import timm
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
@@ -8,8 +10,8 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.ops import Conv2dNormActivation
 
 
-def _resnet_stages() -> tuple[list[nn.Module], list[int]]:
-    net = timm.create_model("resnet18.a1_in1k", pretrained=True)
+def _resnet_stages(pretrained: bool) -> tuple[list[nn.Module], list[int]]:
+    net = timm.create_model("resnet18.a1_in1k", pretrained=pretrained)
     first = nn.Sequential(net.conv1, net.bn1, net.act1, net.maxpool, net.layer1)
     return [first, net.layer2, net.layer3], [64, 128, 256]
 
@@ -51,8 +53,8 @@ class Segmenter(nn.Module):
         return interpolate(self.head(self.backbone(images)), images.shape[2:], mode="bilinear")
 
 
-def segmentation_teacher(num_classes: int) -> nn.Module:
-    return Segmenter(Trunk(*_resnet_stages(), level=0, width=64), num_classes)
+def segmentation_teacher(num_classes: int, pretrained: bool = True) -> nn.Module:
+    return Segmenter(Trunk(*_resnet_stages(pretrained), level=0, width=64), num_classes)
 
 
 def segmentation_student(num_classes: int) -> nn.Module:
@@ -64,9 +66,14 @@ def _detector(trunk: Trunk, classes: int) -> nn.Module:
     return RetinaNet(trunk, classes, anchor_generator=anchors)
 
 
-def detection_teacher(num_classes: int) -> nn.Module:
-    return _detector(Trunk(*_resnet_stages(), level=1, width=48), num_classes)
+def detection_teacher(num_classes: int, pretrained: bool = True) -> nn.Module:
+    return _detector(Trunk(*_resnet_stages(pretrained), level=1, width=48), num_classes)
 
 
 def detection_student(num_classes: int) -> nn.Module:
     return _detector(Trunk(*_tiny_stages(), level=1, width=16), num_classes)
+
+
+# For timing, where the weights do not matter and nothing should be downloaded.
+segmentation_untrained = partial(segmentation_teacher, pretrained=False)
+detection_untrained = partial(detection_teacher, pretrained=False)

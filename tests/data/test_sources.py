@@ -177,7 +177,7 @@ def test_csv_files_as_people_save_them(tmp_path, text):
 )
 def test_an_ambiguous_csv_names_its_line(tmp_path, last):
     (tmp_path / "list.csv").write_bytes(b"path,label\na.png,cat\n" + last)
-    with pytest.raises(KdcacheError, match="line [34]"):
+    with pytest.raises(KdcacheError, match=r"line [34]"):
         scan(open_source(tmp_path / "list.csv"))
 
 

@@ -116,6 +116,7 @@ class Builder:
             validation = self._validation_images(plan.manifest) if world.is_lead else None
             maker = RowMaker(self.files, plan, self.source, teacher, batch_size, options.memory)
             own_work = [item for item in work if item.missing][world.rank :: world.size]
+            rows_started = time.perf_counter()
             with closing(maker.rows(own_work)) as rows:
                 trial = Trial(rows, plan, self.source)
                 trial.measure()
@@ -131,11 +132,13 @@ class Builder:
                     self._counted(chain(_emptied(trial.taken), rows), maker.teacher_rows(own_work))
                 )
             computed = sum(world.gather(self.rows_computed))
+            rate = computed / (time.perf_counter() - rows_started)
             summary = None
             if world.is_lead:
                 summary = summarise(self.files, self._finish(plan, teacher, validation, batch_size))
         return world.from_lead(summary) | {
             "rows_computed": computed,
+            "rows_per_second": rate,
             "seconds": time.perf_counter() - started,
         }
 

@@ -1,0 +1,147 @@
+"""kdcache as users run it, and the models' own compute under the same process settings."""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from benchmarks.race import rates
+from benchmarks.workloads import Workload
+
+import kdcache
+from kdcache.cli.process import tune_process
+from kdcache.config import DistillOptions
+from kdcache.models.placement import Placement
+from kdcache.stream.cache import Cache
+from kdcache.tasks import TASKS
+from kdcache.workflows.distill import plan_distillation
+
+EPOCHS = 3
+
+
+def command(*arguments: object, **options: Any) -> dict[str, Any]:
+    line = [sys.executable, "-m", "kdcache", *map(str, arguments), "--json"]
+    for name, value in options.items():
+        for item in value if isinstance(value, list) else [value]:
+            line += [f"--{name.replace('_', '-')}", *([] if item is True else [str(item)])]
+    result = subprocess.run(line, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise RuntimeError(result.stderr)
+    return json.loads(result.stdout)
+
+
+def distill(work: Workload, from_python: bool = False) -> Iterator[float]:
+    """The median epoch after the first, which also decodes the images."""
+    options = work.distill_options | {
+        "epochs": EPOCHS,
+        "batch_size": work.batch_size,
+        "device": work.device,
+    }
+    while True:
+        with tempfile.TemporaryDirectory() as out:
+            if from_python:
+                run = kdcache.distill(work.cache, work.student, out, **options)
+            else:
+                run = command(
+                    "distill", from_cache=work.cache, student=work.student, out=out, **options
+                )
+        yield statistics.median(epoch["samples"] / epoch["seconds"] for epoch in run["epochs"][1:])
+
+
+def build(work: Workload) -> Iterator[float]:
+    """From the first image decoded to the last shard committed."""
+    while True:
+        with tempfile.TemporaryDirectory() as out:
+            built = command(
+                "build-cache", teacher=work.teacher, data=work.data, out=out, **work.options()
+            )
+        yield built["rows_per_second"]
+
+
+def _timed(work: Workload, call: Callable[[], object], rows: int) -> Iterator[float]:
+    repeats = 1 if work.device == "cpu" else 20
+
+    def once() -> int:
+        for _ in range(repeats):
+            call()
+        Placement(torch.device(work.device)).synchronize()
+        return rows * repeats
+
+    once()
+    once()
+    return rates(once, 2.5)
+
+
+def step_alone(work: Workload, tuned: bool = True, live: bool = False) -> Iterator[float]:
+    """The training step on ready tensors. `live` adds the teacher's forward pass."""
+    if tuned:
+        tune_process()
+    placement = Placement.choose(work.device, "auto", training=True)
+    if work.distill_options or work.task != "classification":
+        options = DistillOptions.parse(work.distill_options | {"batch_size": work.batch_size})
+        job = plan_distillation(
+            Cache.open(work.cache), work.student, None, options, placement.device
+        )
+        [batch, *_], module = job.stream.batches(0), job.objective
+
+        def loss() -> torch.Tensor:
+            return module(batch)[0]
+    else:  # written out, so that none of kdcache's overhead is on this side
+        module, images = work.model(work.student), work.images(work.batch_size)
+        targets = torch.randn(work.batch_size, work.classes, device=work.device)
+        labels = targets.argmax(1)
+
+        def loss() -> torch.Tensor:
+            logits = module(images)
+            soft = F.kl_div(
+                (logits / 4).log_softmax(1), (targets / 4).softmax(1), reduction="batchmean"
+            )
+            return 8 * soft + F.cross_entropy(logits, labels) / 2
+
+    module.to(work.device, memory_format=torch.channels_last)
+    optimizer = torch.optim.AdamW(module.parameters(), fused=True)
+    forward = _teacher_forward(work, work.batch_size) if live else None
+
+    def step() -> None:
+        if forward:
+            forward()
+        with placement.autocast():
+            value = loss()
+        value.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return _timed(work, step, work.batch_size)
+
+
+def _teacher_forward(work: Workload, rows: int) -> Callable[[], object]:
+    teacher = work.model(work.teacher).eval().to(memory_format=torch.channels_last)
+    images, placement = work.images(rows), Placement.choose(work.device, "auto")
+
+    def forward() -> object:
+        with torch.no_grad(), placement.autocast():
+            return TASKS[work.task].call(teacher, images)
+
+    return forward
+
+
+def teacher_alone(work: Workload, rows: int) -> Iterator[float]:
+    tune_process()
+    return _timed(work, _teacher_forward(work, rows), rows)
+
+
+def dataset(cache: object, batch_size: int, **options: Any) -> Iterator[float]:
+    """Whole epochs after the first."""
+    batches = kdcache.CachedDataset(cache, batch_size, **options)
+    list(map(len, batches))
+    return rates(lambda: sum(map(len, batches)), 1)
+
+
+def runs_of(*arguments: str) -> Iterator[float]:
+    line = [sys.executable, *arguments]
+    return rates(lambda: bool(subprocess.run(line, capture_output=True, check=True)), 1)

@@ -1,0 +1,123 @@
+"""Against a real S3 server on loopback, with dummy keys."""
+
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import fsspec
+import pytest
+from torch.utils.data import DataLoader
+
+import kdcache
+from kdcache import CachedDataset, KdcacheError
+from kdcache.store.files import digest
+from kdcache.store.local_copy import LocalCopy
+from tests.support import STUDENT, assert_matches_teacher, build, files_of
+
+SECRET = "dummy-secret-key"
+URL = "s3://bucket/cache.zarr"
+
+
+@pytest.fixture
+def server(monkeypatch, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    endpoint = f"http://127.0.0.1:{port}"
+    environment = {
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_MAX_ATTEMPTS": "1",
+        "NO_PROXY": "127.0.0.1",
+        "KDCACHE_LOCAL_COPY": str(tmp_path / "copy"),
+    }
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint})
+    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            for _ in range(600):
+                with socket.socket() as client:
+                    if client.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.1)
+            fsspec.filesystem("s3", skip_instance_cache=True).mkdir("bucket")
+            yield process
+        finally:
+            process.kill()
+
+
+def test_a_cache_on_s3_is_enough_alone_and_an_outage_is_an_error(server, images, tmp_path, capsys):
+    options = {"augment": "strong", "embed_images": True}
+    assert build(images, URL, views=1, **options)["rows_computed"] == 90
+    assert build(images, URL, views=2, **options)["rows_computed"] == 90
+    shutil.rmtree(images)
+    assert kdcache.inspect(URL)["complete"] and kdcache.verify(URL)["ok"]
+    assert assert_matches_teacher(URL, local_copy=0) == 180
+    assert not (tmp_path / "copy").exists()
+    loader = DataLoader(
+        CachedDataset(URL, 16, local_copy=0),
+        None,
+        num_workers=2,
+        multiprocessing_context="fork",
+        timeout=60,
+    )
+    assert sum(map(len, loader)) == 90
+    kdcache.distill(URL, STUDENT, tmp_path / "run", epochs=2)
+    manifest = fsspec.filesystem("s3", skip_instance_cache=True).cat_file(f"{URL}/manifest.json")
+    assert not any(
+        SECRET.encode() in content for content in (manifest, *files_of(tmp_path).values())
+    )
+
+    copied, direct = (
+        CachedDataset(URL, 16, memory=1 << 16, local_copy=size) for size in ("1GB", 0)
+    )
+    assert sum(map(len, copied)) == sum(map(len, direct)) == 90
+    server.kill()
+    server.wait()
+    assert sum(map(len, copied)) == 90
+    with pytest.raises(KdcacheError, match="Cannot reach"):
+        list(direct)
+    assert SECRET not in "".join(capsys.readouterr())
+
+
+def test_an_outage_within_an_epoch_is_an_error(server, images, monkeypatch):
+    monkeypatch.setattr("kdcache.stream.base.SLAB_BYTES", 1)
+    monkeypatch.setattr("kdcache.store.manifest.MAX_CHUNK_ROWS", 4)
+    build(images, URL, views=1, feature="stem")
+    batches = iter(CachedDataset(URL, 4, memory=1 << 16, local_copy=0))
+    next(batches)
+    server.kill()
+    server.wait()
+    with pytest.raises(KdcacheError, match="Cannot reach"):
+        list(batches)
+
+
+def test_a_url_with_a_password_is_refused_without_repeating_it():
+    with pytest.raises(KdcacheError, match="password") as refusal:
+        kdcache.inspect(f"memory://user:{SECRET}@bucket/cache")
+    assert SECRET not in str(refusal.value)
+
+
+def test_other_fsspec_urls_work(images, tmp_path):
+    build(images, f"memory://{tmp_path.name}", views=1)
+    assert assert_matches_teacher(f"memory://{tmp_path.name}", local_copy=0) == 90
+
+
+def test_the_local_copy_keeps_to_its_size(tmp_path, monkeypatch):
+    monkeypatch.setenv("KDCACHE_LOCAL_COPY", str(tmp_path))
+    chunks = [bytes([number]) * 100 for number in range(4)]
+    first, second = LocalCopy(250, job=1), LocalCopy(250, job=2)
+    for chunk in chunks[:3]:
+        first.put(chunk)
+    second.put(chunks[3])
+    assert [second.get(digest(chunk)) for chunk in chunks] == [None, chunks[1], None, chunks[3]]
+    (tmp_path / f"{digest(chunks[1])}.chunk").write_bytes(chunks[0])
+    assert second.get(digest(chunks[1])) is None

@@ -1,0 +1,90 @@
+import pytest
+import torch
+
+import kdcache
+from tests import zoo
+from tests.support import build
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("size", [16, 96])
+@pytest.mark.parametrize("augment", ["shift-flip", "strong"])
+@pytest.mark.parametrize(("built_on", "read_on"), [("cuda", "cpu"), ("cpu", "cuda")])
+def test_a_cache_replays_on_the_other_device(images, tmp_path, built_on, read_on, augment, size):
+    options = {
+        "views": 2,
+        "augment": augment,
+        "image_size": size,
+        "precision": "fp32",
+        "logits": "top2",
+    }
+    build(images, tmp_path / "cache", device=built_on, feature="body", **options)
+    teacher = zoo.teacher().eval().to(read_on)
+    for batch in kdcache.CachedDataset(tmp_path / "cache", 16, device=read_on):
+        with torch.no_grad():
+            maps = teacher.body(teacher.stem(batch.images).relu())
+            torch.testing.assert_close(batch.logits, teacher(batch.images), atol=0.05, rtol=0)
+        torch.testing.assert_close(batch.features["body:map"], maps, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp16", "bf16"])
+def test_mixed_precision_builds_and_trains(images, tmp_path, precision):
+    teacher, options = zoo.teacher(), {"device": "cuda", "precision": precision}
+    build(images, tmp_path / "cache", teacher, feature="body", **options)
+    assert next(teacher.parameters()).is_cpu
+    assert kdcache.verify(tmp_path / "cache", teacher, device="cpu")["ok"]
+    losses = ["kd", "ce", "fitnet=1", "rkd=1"]
+    run = kdcache.distill(
+        tmp_path / "cache",
+        "convnet-8",
+        tmp_path / "run",
+        val=images,
+        epochs=20,
+        loss=losses,
+        **options,
+    )
+    assert run["top1"] > 95
+
+
+def test_running_out_of_gpu_memory_halves_the_batch(images, tmp_path):
+    def allocate(module, inputs):
+        if len(inputs[0]) > 10:
+            torch.empty(1 << 42, device="cuda")
+
+    teacher = zoo.teacher()
+    teacher.register_forward_pre_hook(allocate)
+    build(images, tmp_path / "cache", teacher, views=1, device="cuda", precision="fp32")
+    assert kdcache.verify(tmp_path / "cache", zoo.teacher())["ok"]
+
+
+def test_a_step_never_waits_for_the_gpu(images, tmp_path, monkeypatch):
+    from kdcache.training.loop import Trainer
+
+    check = Trainer._check_finite
+
+    def end_watching(trainer):
+        torch.cuda.set_sync_debug_mode("default")
+        check(trainer)
+
+    def watch_from_the_second_step(trainer, epoch, step):
+        torch.cuda.set_sync_debug_mode("error" if step else "default")
+
+    build(images, tmp_path / "cache", augment="strong", feature="body", device="cuda")
+    monkeypatch.setattr("kdcache.stream.base.SLAB_BYTES", 1)
+    monkeypatch.setattr(Trainer, "_seed", watch_from_the_second_step)
+    monkeypatch.setattr(Trainer, "_check_finite", end_watching)
+    try:
+        losses = ["ce", "dkd", "fitnet", "at", "rkd"]
+        run = kdcache.distill(
+            tmp_path / "cache",
+            "convnet-8",
+            tmp_path / "run",
+            epochs=2,
+            batch_size=8,
+            loss=losses,
+            device="cuda",
+        )
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(run["epochs"]) == 2
