@@ -9,7 +9,7 @@ from torchvision.models.detection.ssd import SSD
 
 
 class ColourNet(nn.Module):
-    """Class i is the image whose channel i is brightest. The layers add what depends on the view."""
+    """Class i is the image whose channel i is brightest. Layers add what depends on the view."""
 
     def __init__(self, num_classes=3, order=(0, 1, 2), gain=1.0):
         super().__init__()

@@ -29,7 +29,7 @@ def precise(loss: Callable[P, Tensor]) -> Callable[P, Tensor]:
 
 
 def unit(vectors: Tensor, dim: int = 1) -> Tensor:
-    """L2-normalise. A zero vector stays zero with no gradient, where an epsilon gives a huge one."""
+    """L2-normalise. A zero vector stays zero with no gradient; an epsilon gives a huge one."""
     norms: Tensor = torch.linalg.vector_norm(vectors, dim=dim, keepdim=True)
     usable = norms > 1e-12
     return vectors * (usable / torch.where(usable, norms, 1))

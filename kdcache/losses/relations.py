@@ -51,7 +51,7 @@ def pkdt(
 def rkd(
     student: Tensor, teacher: Tensor, distance_weight: float = 1.0, angle_weight: float = 2.0
 ) -> Tensor:
-    """Relational KD (Park et al., 2019): match the distances of pairs and the angles of triplets."""
+    """Relational KD (Park et al., 2019): match distances of pairs and angles of triplets."""
     ours, theirs = _distances(student), _distances(teacher.detach())
     loss = distance_weight * F.smooth_l1_loss(ours[0], theirs[0])
     if angle_weight:

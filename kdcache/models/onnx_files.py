@@ -55,7 +55,8 @@ def write_onnx(
             )
     except Exception as error:  # the exporter has many error types
         raise KdcacheError(
-            f"The model cannot be exported to ONNX ({reason(error.__cause__ or error)}). Use --format safetensors."
+            f"The model cannot be exported to ONNX ({reason(error.__cause__ or error)}). Use "
+            "--format safetensors."
         ) from error
     assert program
     proto = program.model_proto

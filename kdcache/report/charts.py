@@ -10,7 +10,8 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 408, 46, 206
 
 
 def _text(x: float, y: float, text: object, anchor: str = "middle", colour: str = "#334155") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" fill="{colour}">{escape(str(text))}</text>'
+    place = f'x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}"'
+    return f'<text {place} fill="{colour}">{escape(str(text))}</text>'
 
 
 def _height(value: float, low: float, high: float) -> float:
@@ -56,7 +57,8 @@ def histogram(
 ) -> str:
     step, high = (_RIGHT - _LEFT) / len(counts), max(counts)
     bars = (
-        f'<rect x="{_LEFT + i * step:.1f}" y="{_height(count, 0, high):.1f}" width="{step - 1:.1f}" '
+        f'<rect x="{_LEFT + i * step:.1f}" y="{_height(count, 0, high):.1f}" '
+        f'width="{step - 1:.1f}" '
         f'height="{_BOTTOM - _height(count, 0, high):.1f}" fill="{COLOURS[0]}"/>'
         for i, count in enumerate(counts)
     )
@@ -71,7 +73,8 @@ def figure(panels: Sequence[str], columns: int = 2) -> str:
     )
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" '
-        f'font-family="sans-serif" font-size="12"><rect width="100%" height="100%" fill="#fff"/>{placed}</svg>'
+        'font-family="sans-serif" font-size="12"><rect width="100%" height="100%" '
+        f'fill="#fff"/>{placed}</svg>'
     )
 
 

@@ -57,19 +57,23 @@ def cache_facts(result: Result) -> list[tuple[str, str]]:
         ("Cache", f"{result['cache']} ({format_bytes(result['bytes'])}, {state})"),
         (
             "Teacher",
-            f"{teacher['name']}{head}: {teacher['parameters']:,} parameters, {result['classes']:,} classes",
+            f"{teacher['name']}{head}: {teacher['parameters']:,} parameters, {result['classes']:,} "
+            "classes",
         ),
         (
             "Input",
-            f"{_shape(preprocessing['size'])}, mean {preprocessing['mean']}, std {preprocessing['std']}",
+            f"{_shape(preprocessing['size'])}, mean {preprocessing['mean']}, std "
+            f"{preprocessing['std']}",
         ),
         (
             "Data",
-            f"{data['location']}: {result['samples']:,} images, {data['labelled']:,} labelled{skipped}",
+            f"{data['location']}: {result['samples']:,} images, {data['labelled']:,} "
+            f"labelled{skipped}",
         ),
         (
             "Views",
-            f"{result['views']} of each image, augmentation '{result['augment']}', for {result['task']}",
+            f"{result['views']} of each image, augmentation '{result['augment']}', for "
+            f"{result['task']}",
         ),
     ]
     if teacher["training"]:
@@ -154,7 +158,8 @@ def layers(result: Result) -> str:
 def verify(result: Result) -> str:
     text = printable(f"{result['cache']} is whole. {result['images_checked']:,} images match.")
     if "rows_rerun" in result:
-        text += f" The teacher repeats {result['rows_rerun']} rows to within {result['largest_difference']:.2%}."
+        rows, difference = result["rows_rerun"], result["largest_difference"]
+        text += f" The teacher repeats {rows} rows to within {difference:.2%}."
     return text
 
 

@@ -70,5 +70,6 @@ def check_renderer(manifest: Manifest, table: SampleTable, canvases: CanvasesOf)
             if change.mean() > _MEAN_TOLERANCE or change.max() > _PEAK_TOLERANCE:
                 raise KdcacheError(
                     f"A view of {table.keys[pair[0]]} now renders differently, by up to "
-                    f"{change.max()} of 255, so the student would not see what the teacher saw. {fix}"
+                    f"{change.max()} of 255, so the student would not see what the teacher saw. "
+                    f"{fix}"
                 )

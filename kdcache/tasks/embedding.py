@@ -79,7 +79,7 @@ def _recall(embeddings: Tensor, labels: Tensor) -> Scores:
 
 
 def _verification(embeddings: Array, groups: list[Array], rng: np.random.Generator) -> float:
-    """Accuracy on equal numbers of same and different pairs, with a threshold from the other half."""
+    """Accuracy on as many same as different pairs, with a threshold from the other half."""
     several = [group for group in groups if len(group) > 1]
     pairs: list[Any] = []
     for _ in range(PAIRS // 2):

@@ -179,7 +179,8 @@ class Trainer:
             if not math.isfinite(total):
                 raise KdcacheError(
                     f"The loss {term.label} is not finite by step {self.position.step} of epoch "
-                    f"{len(self.position.epochs) + 1}. Lower --lr or that loss's weight, or set --clip."
+                    f"{len(self.position.epochs) + 1}. Lower --lr or that loss's weight, or set "
+                    "--clip."
                 )
 
     def _end_epoch(self) -> None:
@@ -260,7 +261,7 @@ class Trainer:
 
     @contextmanager
     def _catching_signals(self) -> Iterator[None]:
-        """The first SIGTERM or Ctrl-C saves a checkpoint and stops. A second acts as it usually does."""
+        """The first SIGTERM or Ctrl-C saves a checkpoint and stops. A second acts as usual."""
 
         def request_stop(number: int, frame: object) -> None:
             self._stop_requested = True

@@ -10,7 +10,7 @@ _EXAMPLE_CLASSES, _EXAMPLE_SHAPE, _USUAL_SIZE = 10, (3, (32, 32)), (224, 224)
 
 
 def layers(model: Any, **options: Any) -> dict[str, Any]:
-    """Every name that `--feature` and `--loss` accept, in the order in which the model runs them."""
+    """Every name that `--feature` and `--loss` accept, in the order that the model runs them."""
     settings = LayersOptions.parse(options)
     task, size = TASKS[settings.task], settings.image_size
     if settings.weights:

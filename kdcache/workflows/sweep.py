@@ -97,7 +97,8 @@ class _Sweep:
         rows = []
         for number, candidate in enumerate(candidates, 1):
             say(
-                f"Sweep {number}/{len(candidates)}: {candidate.name} with {' '.join(candidate.losses)}"
+                f"Sweep {number}/{len(candidates)}: {candidate.name} with "
+                f"{' '.join(candidate.losses)}"
             )
             runs = [self._trained(candidate, seed) for seed in seeds]
             scores = [

@@ -1,4 +1,4 @@
-"""Checking every file of a cache, its images, and optionally a sample of rows against the teacher."""
+"""Checking every file and image of a cache, and optionally some rows against the teacher."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -148,7 +148,8 @@ def _rerun(cache: Cache, spec: Any, options: VerifyOptions) -> dict[str, Any]:
         if (weights := teacher.describe().weights) != manifest.teacher.weights:
             raise KdcacheError(
                 f"This is not the cache's teacher: its weights are {weights}, and those of "
-                f"{manifest.teacher.name} were {manifest.teacher.weights}. Check --teacher and --weights."
+                f"{manifest.teacher.name} were {manifest.teacher.weights}. Check --teacher and "
+                "--weights."
             )
         for epoch in range(-(-options.rows // _BATCH)):
             with closing(stream.batches(epoch)) as batches:
@@ -167,7 +168,7 @@ def _rerun(cache: Cache, spec: Any, options: VerifyOptions) -> dict[str, Any]:
                     image = cache.table.keys[int(batch.sample_ids[errors.argmax()])]
                     raise KdcacheError(
                         f"The teacher's {name} for view {batch.view} of {image} differs from the "
-                        f"cache by {errors.max():.1%}. Its code has changed, or it is random in eval "
-                        "mode. Build a new cache."
+                        f"cache by {errors.max():.1%}. Its code has changed, or it is random in "
+                        "eval mode. Build a new cache."
                     )
     return {"rows_rerun": rows, "largest_difference": worst}

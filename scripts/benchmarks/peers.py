@@ -184,7 +184,7 @@ def zarr_row_by_row(cache: Path, folder: Path, name: str) -> Iterator[float]:
 
 
 def rkd_steps(explicit: bool) -> Iterator[float]:
-    """Forward and backward at batch 256 with 2,048 dimensions; `explicit` makes B x B x D tensors."""
+    """Forward and backward, batch 256, 2,048 dimensions; `explicit` makes B x B x D tensors."""
     from kdcache import losses
 
     def relations(x: torch.Tensor) -> list[torch.Tensor]:

@@ -55,7 +55,8 @@ def race(heat: Heat, rounds: int) -> None:
     }
     first = next(iter(medians.values()))
     print(
-        f"\n| {heat.title} | median a second | range | first row / this | peak MB |\n|---|--:|--:|--:|--:|"
+        f"\n| {heat.title} | median a second | range | first row / this | peak MB "
+        "|\n|---|--:|--:|--:|--:|"
     )
     for name, found in results.items():
         digits = 0 if medians[name] > 1000 else 1 if medians[name] > 10 else 2
@@ -63,6 +64,7 @@ def race(heat: Heat, rounds: int) -> None:
             f"{x:,.{digits}f}" for x in (medians[name], min(found)[0], max(found)[0])
         )
         print(
-            f"| {name} | {median} | {low} to {high} | {first / medians[name]:.2f} | {found[-1][1]:,.0f} |",
+            f"| {name} | {median} | {low} to {high} | {first / medians[name]:.2f} | "
+            f"{found[-1][1]:,.0f} |",
             flush=True,
         )

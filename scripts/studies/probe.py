@@ -1,4 +1,4 @@
-"""A hub backbone with a probe, on CIFAR-10 with few labels, to a small student and its int8 ONNX."""
+"""A hub backbone with a probe, on CIFAR-10 with few labels, to a small student in int8 ONNX."""
 
 from common import arguments, in_file_order, report, scored, write_list
 

@@ -68,8 +68,8 @@ class Builder:
         if columns is None:
             if self.previous.ready or "commits" in self.files.top_level():
                 raise KdcacheError(
-                    f"The sample table of {self.files} and its backup are both damaged, so its rows "
-                    "cannot be matched to images. Build a new cache in another --out."
+                    f"The sample table of {self.files} and its backup are both damaged, so its "
+                    "rows cannot be matched to images. Build a new cache in another --out."
                 )
             self.previous = None  # killed before its first table was written
         return columns or {}
@@ -203,12 +203,13 @@ class Builder:
             )
             if most is not None and size > most:
                 raise KdcacheError(
-                    f"The cache would take {format_bytes(size)}, over --max-bytes {format_bytes(most)}. {smaller}"
+                    f"The cache would take {format_bytes(size)}, over --max-bytes "
+                    f"{format_bytes(most)}. {smaller}"
                 )
             if free is not None and forecast["bytes_to_write"] > free:
                 raise KdcacheError(
-                    f"The cache needs {format_bytes(forecast['bytes_to_write'])} more, and the disk "
-                    f"has {format_bytes(free)} free. {smaller}"
+                    f"The cache needs {format_bytes(forecast['bytes_to_write'])} more, and the "
+                    f"disk has {format_bytes(free)} free. {smaller}"
                 )
         manifest, previous = plan.manifest, self.previous
         if not self._checks_accuracy(manifest):

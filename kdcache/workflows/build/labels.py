@@ -92,8 +92,8 @@ def check_accuracy(manifest: Manifest, labels: Array, predicted: Array) -> None:
         f"The teacher {problem}. Likely causes: its classes are in another order than the labels "
         "(name them with --teacher-classes FILE); its preprocessing is not size "
         f"{preprocessing.size}, mean {preprocessing.mean}, std {preprocessing.std} (--image-size, "
-        "--normalize); or its weights are untrained (--weights). Pass --allow-low-accuracy to go on "
-        "regardless."
+        "--normalize); or its weights are untrained (--weights). Pass --allow-low-accuracy to go "
+        "on regardless."
     )
 
 

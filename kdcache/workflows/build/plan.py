@@ -201,7 +201,8 @@ class Planner:
         if old_table.keys and not table.live[: len(old_table.keys)].any():
             assert previous
             raise self._mismatch(
-                f"--data: {previous.data.location} in the cache, {self.source} now, with no image in common"
+                f"--data: {previous.data.location} in the cache, {self.source} now, with no image "
+                "in common"
             )
         decoder = Decoder(self.source, table.keys, table.hashes, table.sizes, canvas)
         kept = previous and (previous.ready or previous.planned)
@@ -298,7 +299,8 @@ class Planner:
                 continue
             if (old.encoding, old.shape) != (new.encoding, new.shape):
                 raise self._mismatch(
-                    f"{name}: {old.encoding} {old.shape} in the cache, {new.encoding} {new.shape} now"
+                    f"{name}: {old.encoding} {old.shape} in the cache, {new.encoding} {new.shape} "
+                    "now"
                 )
             wanted[name] = old
         return kept | wanted

@@ -1,4 +1,4 @@
-"""The teacher's score on the validation data, recorded so that no later command needs the teacher."""
+"""The teacher's validation score, recorded so that no later command needs the teacher."""
 
 from typing import Any
 

@@ -20,7 +20,7 @@ _MOST_LOGITS, _MOST_DENSE_ROWS = 1 << 26, 256
 
 
 def first_view(cache: Cache, memory: int) -> tuple[dict[str, Array], dict[str, list[float]]]:
-    """Observations of a classifier's first view, and its mean sorted distribution by temperature."""
+    """Observations of a classifier's first view, and its mean sorted softmax by temperature."""
     classes = len(cache.manifest.classes)
     batch_size = max(1, (1 << 21) // classes)
     stream = ReplayStream.of(
