@@ -1,5 +1,6 @@
 """Finding a model's layers by running it, and reading them with hooks. The model is not changed."""
 
+import posixpath
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -126,7 +127,8 @@ class Layers:
     def stages(self) -> list[Layer]:
         """The backbone's last layer at each resolution, or four evenly spaced token blocks."""
         layers = [x for x in self.by_name.values() if x.path and x.name != PENULTIMATE]
-        for prefix in ("backbone.body.", "backbone.features.", "backbone.", "encoder."):
+        hub_trunk = f"{getattr(self.module, 'base_model_prefix', '')}."  # Hugging Face
+        for prefix in ("backbone.body.", "backbone.features.", "backbone.", hub_trunk, "encoder."):
             if inside := [layer for layer in layers if layer.name.startswith(prefix)]:
                 layers = inside
                 break
@@ -143,8 +145,31 @@ class Layers:
         if not maps:
             return []
         coarsest = min(maps, key=lambda layer: (layer.grid, -layer.depth))
-        last = {layer.grid: layer for layer in maps if layer.depth <= coarsest.depth}
-        return sorted(last.values(), key=lambda layer: layer.depth)
+        maps = [layer for layer in maps if layer.depth <= coarsest.depth]
+        ends = [_stage_end(maps, grid) for grid in {layer.grid for layer in maps}]
+        stages: list[Layer] = []
+        for layer in sorted(ends, key=lambda layer: layer.depth):
+            # An attention matrix has the shape of a map, but does not fit the falling resolutions.
+            if not stages or layer.grid < stages[-1].grid:
+                stages.append(layer)
+        return stages
+
+
+def _stage_end(maps: list[Layer], grid: tuple[int, ...]) -> Layer:
+    """A bottleneck block starts at the resolution before its own, and that start ends no stage.
+
+    So layers are grouped by the module that they share with the next change of resolution, and the
+    largest group is taken to be the stage.
+    """
+    alike = [layer for layer in maps if layer.grid == grid]
+    following = next((layer for layer in maps if layer.depth > alike[-1].depth), None)
+    if following is None:
+        return alike[-1]
+    groups: dict[str, list[Layer]] = {}
+    for layer in alike:
+        paths = (x.name.replace(".", "/") for x in (layer, following))
+        groups.setdefault(posixpath.commonpath(paths), []).append(layer)
+    return max(groups.values(), key=len)[-1]
 
 
 def _token_blocks(layers: list[Layer]) -> list[Layer]:

@@ -200,9 +200,8 @@ def predict(result: Result) -> str:
         if "shares" in row:
             return ", ".join(f"{name} {share:.0%}" for name, share in row["shares"].items())
         if "objects" in row:
-            return ", ".join(
-                f"{o['class']} {o['score']:.2f}" for o in row["objects"] if o["score"] > 0.5
-            )
+            likely = [f"{o['class']} {o['score']:.2f}" for o in row["objects"] if o["score"] > 0.5]
+            return ", ".join(likely) or "no object scores over 0.5; --json lists all"
         return f"an embedding of {len(row['embedding'])} values; see --json"
 
     return table((row["image"], summary(row)) for row in result["predictions"])

@@ -29,11 +29,15 @@ def test_imagenet_classes_match_by_id_or_by_name_but_never_ambiguously():
     [
         ("resnet8", ["layer1", "layer2", "layer3"]),
         ("torchvision:resnet18", ["layer2", "layer3", "layer4"]),
+        ("timm:resnet26", ["layer2", "layer3", "layer4"]),
+        ("torchvision:mobilenet_v3_small", ["features.3", "features.8", "features"]),
+        ("timm:test_convnext", ["stages.1", "stages.2", "norm_pre"]),
+        ("timm:swin_tiny_patch4_window7_224", ["layers.1", "layers.2", "norm"]),
         ("timm:test_vit", ["blocks.3", "blocks.4", "blocks.5"]),
     ],
 )
 def test_layers_finds_the_stages(model, stages):
-    found = kdcache.layers(model, image_size=64)["layers"]
+    found = kdcache.layers(model, image_size=224 if "swin" in model else 64)["layers"]
     assert [layer["name"] for layer in found if layer["stage"]][-3:] == stages
 
 
