@@ -1,6 +1,5 @@
 """kdcache as users run it, and the models' own compute under the same process settings."""
 
-import json
 import statistics
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from benchmarks.commands import command
 from benchmarks.race import rates
 from benchmarks.workloads import Workload
 
@@ -22,17 +22,6 @@ from kdcache.tasks import TASKS
 from kdcache.workflows.distill import plan_distillation
 
 EPOCHS = 3
-
-
-def command(*arguments: object, **options: Any) -> dict[str, Any]:
-    line = [sys.executable, "-m", "kdcache", *map(str, arguments), "--json"]
-    for name, value in options.items():
-        for item in value if isinstance(value, list) else [value]:
-            line += [f"--{name.replace('_', '-')}", *([] if item is True else [str(item)])]
-    result = subprocess.run(line, capture_output=True, text=True, check=False)
-    if result.returncode:
-        raise RuntimeError(result.stderr)
-    return json.loads(result.stdout)
 
 
 def distill(work: Workload, from_python: bool = False) -> Iterator[float]:
@@ -49,7 +38,7 @@ def distill(work: Workload, from_python: bool = False) -> Iterator[float]:
             else:
                 run = command(
                     "distill", from_cache=work.cache, student=work.student, out=out, **options
-                )
+                ).result
         yield statistics.median(epoch["samples"] / epoch["seconds"] for epoch in run["epochs"][1:])
 
 
@@ -60,7 +49,7 @@ def build(work: Workload) -> Iterator[float]:
             built = command(
                 "build-cache", teacher=work.teacher, data=work.data, out=out, **work.options()
             )
-        yield built["rows_per_second"]
+        yield built.result["rows_per_second"]
 
 
 def _timed(work: Workload, call: Callable[[], object], rows: int) -> Iterator[float]:

@@ -3,12 +3,13 @@
 import multiprocessing
 import resource
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+
+from benchmarks.commands import MB_OF_MAXRSS
 
 # Each item that it yields is one round's rate, in items a second.
 Contestant = Callable[[], Iterator[float]]
@@ -39,7 +40,7 @@ def _next_round(contestant: Contestant) -> tuple[float, float]:
         resource.getrusage(who).ru_maxrss
         for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
     )
-    return rate, peak * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return rate, peak * MB_OF_MAXRSS
 
 
 def race(heat: Heat, rounds: int) -> None:

@@ -42,6 +42,16 @@ def main() -> None:
         ]
         report(f"kd, {views} views", runs)
 
+    # Sorted by class, and with a budget so small that the shuffle window is one chunk of 256 rows.
+    by_class = write_list(work / "by-class.csv", sorted(in_file_order(train)[:5000]))
+    kdcache.build_cache(teacher, by_class, work / "sorted", augment=AUGMENT, embed_images=True)
+    for name, memory in (("full", "4GB"), ("windowed", "8MB")):
+        inputs, options = (work / "sorted", STUDENT), {"test": test, "memory": memory}
+        runs = [
+            scored(work / f"{name}-{s}", kdcache.distill, *inputs, seed=s, **options) for s in SEEDS
+        ]
+        report(f"sorted by class, {name} shuffle", runs)
+
     layers = work / "cache-layers"
     features = ["block3", "penultimate:pooled"]
     kdcache.build_cache(teacher, few, layers, augment=AUGMENT, feature=features, recipe="features")
