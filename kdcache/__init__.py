@@ -8,6 +8,7 @@ from kdcache.errors import KdcacheError as KdcacheError
 
 if TYPE_CHECKING:
     from kdcache import losses as losses
+    from kdcache.memory import keep_freed_memory as keep_freed_memory
     from kdcache.stream.batch import Batch as Batch
     from kdcache.stream.dataset import CachedDataset as CachedDataset
     from kdcache.workflows.build import build_cache as build_cache
@@ -32,6 +33,7 @@ _MODULES = {
     "evaluate": "workflows.evaluate",
     "export": "workflows.export",
     "inspect": "workflows.inspect",
+    "keep_freed_memory": "memory",
     "layers": "workflows.layers",
     "load_student": "workflows.student",
     "predict": "workflows.student",

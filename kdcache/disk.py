@@ -46,6 +46,12 @@ def is_scratch(name: str) -> bool:
     return name in (LOCK, ".DS_Store", "Thumbs.db") or name.endswith(PARTIAL)
 
 
+def busy(what: object) -> KdcacheError:
+    return KdcacheError(
+        f"Another kdcache process is writing to {what}. Wait for it, or choose another --out."
+    )
+
+
 @contextmanager
 def locked(folder: Path, what: object) -> Iterator[None]:
     """Be the only writer of `folder`. The system frees the lock when its process dies."""
@@ -57,9 +63,7 @@ def locked(folder: Path, what: object) -> Iterator[None]:
     try:
         lock.acquire(timeout=0)
     except filelock.Timeout:
-        raise KdcacheError(
-            f"Another kdcache process is writing to {what}. Wait for it, or choose another --out."
-        ) from None
+        raise busy(what) from None
     try:
         yield
     finally:

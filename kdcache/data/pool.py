@@ -12,6 +12,7 @@ from kdcache.data.source import Source
 from kdcache.errors import KdcacheError
 from kdcache.specs import PIXELS, Canvas
 from kdcache.threads import core_count, map_in_threads
+from kdcache.transfer import to_device
 
 # Below this many pixels, decoding is mostly Python, and threads only fight over the GIL.
 _THREADED_PIXELS = 96 * 96
@@ -108,14 +109,6 @@ class Pool:
         if values.is_cpu:  # NumPy, because torch would start a second team of threads here
             return torch.from_numpy(values.numpy().take(rows, axis=0))
         return values[to_device(rows, self._device)]
-
-
-def to_device(values: Array | torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Through pinned memory on CUDA, so that the host does not wait for the device."""
-    tensor = torch.as_tensor(values)
-    if device.type == "cuda" and tensor.is_cpu:
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
 
 
 def _shared(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

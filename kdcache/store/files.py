@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -15,6 +14,7 @@ import xxhash
 from kdcache.config import Location
 from kdcache.disk import locked, write_atomically
 from kdcache.errors import KdcacheError, damaged, import_extra, reason
+from kdcache.store.lease import leased
 
 
 def digest(content: bytes | memoryview) -> str:
@@ -181,10 +181,7 @@ class RemoteFiles(Files):
         return None
 
     def lock(self) -> AbstractContextManager[None]:
-        """Object stores have no lock that dies with its holder, so this guards one host only."""
-        return locked(
-            Path(tempfile.gettempdir(), f"kdcache-{digest(self.location.encode())}"), self
-        )
+        return leased(self)
 
 
 def open_files(location: Location) -> Files:

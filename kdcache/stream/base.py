@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kdcache.data.pool import Planes, to_device
+from kdcache.data.pool import Planes
 from kdcache.models.placement import laid_out
 from kdcache.specs import BOXES, IGNORED_PIXEL, MASKS, PIXELS, UNLABELLED, Preprocessing
 from kdcache.store.arrays import Array
@@ -18,6 +18,7 @@ from kdcache.stream.batch import Batch
 from kdcache.stream.encodings import Parts
 from kdcache.stream.order import WHOLE, Share, batch_edges
 from kdcache.threads import prefetch
+from kdcache.transfer import to_device
 from kdcache.views import parameters
 from kdcache.views.draw import partner_shares
 from kdcache.views.geometry import cut_boxes, cut_masks
@@ -97,10 +98,10 @@ class Stream(ABC):
             batch.mix_labels = send(self.labels[slab.partners])
             batch.mix_weights = send(partner_shares(slab.parameters))
         if MASKS in slab.planes:
+            masks = cut_masks(send(slab.planes[MASKS]), slab.parameters, self.preprocessing.size)
             classes = np.full(IGNORED_PIXEL + 1, IGNORED_PIXEL)
             classes[: len(self.label_map)] = self.label_map
-            masks = cut_masks(send(slab.planes[MASKS]), slab.parameters, self.preprocessing.size)
-            batch.masks = send(classes)[masks]
+            batch.masks = send(classes).index_select(0, masks.flatten()).view_as(masks)
         if BOXES in slab.planes:
             boxes = cut_boxes(send(slab.planes[BOXES]), slab.parameters, self.preprocessing.size)
             boxes[..., 4] = send(self._lookup)[boxes[..., 4].long()]

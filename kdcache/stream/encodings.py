@@ -59,7 +59,14 @@ class Int8(Encoding):
 
     def decode(self, parts: Parts, temperature: float = 1.0) -> Tensor:
         low, scale = parts["range"].chunk(2, self.axis)
-        return parts["values"].float().mul_(scale).add_(low)
+        rows = parts["values"].float()
+        if self.axis == -1 or rows.dim() == 2:
+            return rows.mul_(scale).add_(low)
+        # One channel of a small map is too short a run to vectorise, so take several at once.
+        channels = math.gcd(self.shape[0], 16)
+        low, scale = (x.flatten(2).repeat(1, 1, channels) for x in (low, scale))
+        runs = rows.reshape(len(rows), self.shape[0] // channels, low.shape[2])
+        return torch.addcmul(low, runs, scale, out=runs).view(rows.shape)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from kdcache.config import DEFAULT_MEMORY
-from kdcache.data.pool import Pool, to_device
+from kdcache.data.pool import Pool
 from kdcache.errors import KdcacheError
 from kdcache.specs import PIXELS
 from kdcache.store.arrays import Array
@@ -24,6 +24,7 @@ from kdcache.stream.cache import Cache
 from kdcache.stream.encodings import encoding_of
 from kdcache.stream.order import Window, windows
 from kdcache.threads import map_in_threads, prefetch
+from kdcache.transfer import to_device
 from kdcache.views.draw import PRESETS, partner_offsets
 from kdcache.views.parameters import MIX_GROUP
 

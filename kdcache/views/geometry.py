@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kdcache.specs import IGNORED_PIXEL, UNLABELLED
+from kdcache.transfer import to_device
 from kdcache.views import parameters as p
 from kdcache.views.draw import Array
 
@@ -18,10 +19,7 @@ _MIN_VISIBLE = 0.25  # a box is kept while this share of it is in the view
 
 
 def send(values: Array, like: Tensor) -> Tensor:
-    tensor = torch.from_numpy(np.ascontiguousarray(values))
-    if like.is_cuda:
-        return tensor.pin_memory().to(like.device, non_blocking=True)
-    return tensor.to(like.device)
+    return to_device(values, like.device)
 
 
 def cut_pixels(pixels: Tensor, rows: Array, size: tuple[int, int]) -> Tensor:
@@ -51,12 +49,12 @@ def _copy(pixels: Tensor, boxes: Array, flips: Array, size: tuple[int, int]) -> 
         return pixels
     count, height, width, channels = pixels.shape
     if flips.any():
-        pixels = pixels.clone()
-        flipped = send(np.flatnonzero(flips), pixels)
-        pixels[flipped] = pixels[flipped].flip(2)
+        mirrored = pixels.index_select(0, send(np.flatnonzero(flips), pixels)).flip(2)
+        pixels = torch.cat([pixels, mirrored])
+    images = np.where(flips, count + flips.cumsum() - 1, np.arange(count))
     lefts = np.where(flips, width - size[1] - boxes[:, 1], boxes[:, 1])
     # Each line of a view is one run of bytes, which is far faster to gather than single pixels.
-    lines = (np.arange(count) * height + boxes[:, 0])[:, None] + np.arange(size[0])
+    lines = (images * height + boxes[:, 0])[:, None] + np.arange(size[0])
     starts = (lines * width + lefts[:, None]) * channels
     runs = pixels.reshape(-1).unfold(0, size[1] * channels, 1)
     if pixels.is_cpu:
@@ -108,9 +106,9 @@ def cut_masks(masks: Tensor, rows: Array, size: tuple[int, int]) -> Tensor:
     ys = boxes[:, :1] + np.floor(_centres(size[0], np.zeros_like(flips)) * boxes[:, 2:3])
     xs = boxes[:, 1:2] + np.floor(_centres(size[1], flips) * boxes[:, 3:4])
     framed = F.pad(masks, (1, 1, 1, 1), value=IGNORED_PIXEL)
-    y = send(ys.clip(-1, height).astype(np.int64) + 1, masks)
+    y = ys.clip(-1, height).astype(np.int64) + 1 + np.arange(count)[:, None] * (height + 2)
     x = send(xs.clip(-1, width).astype(np.int64) + 1, masks)
-    lines = framed[torch.arange(count, device=masks.device)[:, None], y]
+    lines = framed.flatten(0, 1).index_select(0, send(y.ravel(), masks)).view(count, size[0], -1)
     return lines.gather(2, x[:, None].expand(count, *size)).long()
 
 

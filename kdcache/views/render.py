@@ -4,6 +4,8 @@ Every operation is continuous in the pixel values, so rounding that differs betw
 rounding. A change that moves pixels further must raise RENDERER_VERSION.
 """
 
+import math
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -44,15 +46,13 @@ def _as_floats(views: Tensor) -> Tensor:
 
 def _change_appearance(views: Tensor, rows: Array) -> Tensor:
     if len(warped := np.flatnonzero(rows[:, p.WARP].any(axis=1))):
-        chosen = send(warped, views)
-        views[chosen] = _warp(views[chosen], rows[warped, p.WARP])
-    matrices, offsets = _colour_transforms(rows[:, p.COLOUR], views.shape[3])
-    flat = torch.baddbmm(send(offsets, views), views.flatten(1, 2), send(matrices, views))
-    views = flat.clamp_(0, 255).view(views.shape)
-    if len(solarized := np.flatnonzero(rows[:, p.SOLARIZE])):
-        chosen = send(solarized, views)
-        fold = send(255 * (1 - rows[solarized, p.SOLARIZE]), views)[:, None, None, None]
-        views[chosen] = fold - (views[chosen] - fold).abs_()
+        chosen = views.index_select(0, send(warped, views))
+        for row, view in zip(warped, _warp(chosen, rows[warped, p.WARP]), strict=True):
+            views[row] = view
+    views = _change_colours(views, rows[:, p.COLOUR])
+    for row in np.flatnonzero(rows[:, p.SOLARIZE]):
+        fold = 255 * (1 - float(rows[row, p.SOLARIZE]))
+        views[row].sub_(fold).abs_().neg_().add_(fold)
     for row in np.flatnonzero(rows[:, p.ERASE].any(axis=1)):
         _patch(views[row], rows[row, p.ERASE]).fill_(_MID_GREY)
     return views
@@ -66,10 +66,21 @@ def _warp(views: Tensor, warps: Array) -> Tensor:
     down = np.stack([(shear_x - sin) * height / width, cos], axis=1)
     xs, ys = ((torch.arange(n, device=views.device) * 2 + 1) / n - 1 for n in (width, height))
     lines = (send(across, views)[:, None] * xs[:, None]).flatten(1)[:, None]
-    steps = (send(down, views)[:, None] * ys[:, None]).repeat(1, 1, width)
-    grid = (steps + lines).view(-1, height, width, 2)
+    steps = send(np.tile(down, width), views)[:, None]
+    grid = torch.baddbmm(lines, ys.expand(len(views), -1)[..., None], steps)
+    grid = grid.view(-1, height, width, 2)
     warped = F.grid_sample(views.permute(0, 3, 1, 2), grid, align_corners=False)
     return warped.permute(0, 2, 3, 1)
+
+
+def _change_colours(views: Tensor, changes: Array) -> Tensor:
+    count, height, width, channels = views.shape
+    matrices, offsets = _colour_transforms(changes, channels)
+    # Several pixels to a row, because a product with only three columns does not vectorise.
+    pixels = math.gcd(height * width, 4)
+    diagonal = np.kron(np.eye(pixels, dtype=np.float32), matrices)
+    changed = views.view(count, -1, pixels * channels) @ send(diagonal, views)
+    return changed.add_(send(offsets, views)).clamp_(0, 255).view(views.shape)
 
 
 def _colour_transforms(changes: Array, channels: int) -> tuple[Array, Array]:

@@ -24,8 +24,10 @@ from kdcache.workflows.distill import plan_distillation
 EPOCHS = 3
 
 
-def distill(work: Workload, from_python: bool = False) -> Iterator[float]:
+def distill(work: Workload, from_python: bool = False, tuned: bool = False) -> Iterator[float]:
     """The median epoch after the first, which also decodes the images."""
+    if tuned:
+        kdcache.keep_freed_memory()
     options = work.distill_options | {
         "epochs": EPOCHS,
         "batch_size": work.batch_size,

@@ -20,6 +20,7 @@ _running: list[Iterator[float]] = []
 class Heat:
     title: str
     contestants: dict[str, Contestant]  # the first is compared with each of the others
+    shows_memory: bool = True  # a peak includes the lane's own process, which has imported torch
 
 
 def rates(work: Callable[[], int], at_least: float = 1.5) -> Iterator[float]:
@@ -55,17 +56,15 @@ def race(heat: Heat, rounds: int) -> None:
         name: statistics.median(rate for rate, _ in found) for name, found in results.items()
     }
     first = next(iter(medians.values()))
-    print(
-        f"\n| {heat.title} | median a second | range | first row / this | peak MB "
-        "|\n|---|--:|--:|--:|--:|"
-    )
+    columns = [heat.title, "median a second", "range", "first row / this", "peak MB"]
+    shown = len(columns) - (not heat.shows_memory)
+    print(f"\n| {' | '.join(columns[:shown])} |\n|---{'|--:' * (shown - 1)}|")
     for name, found in results.items():
         digits = 0 if medians[name] > 1000 else 1 if medians[name] > 10 else 2
         median, low, high = (
             f"{x:,.{digits}f}" for x in (medians[name], min(found)[0], max(found)[0])
         )
+        ratio, peak = f"{first / medians[name]:.2f}", f"{found[-1][1]:,.0f}"
         print(
-            f"| {name} | {median} | {low} to {high} | {first / medians[name]:.2f} | "
-            f"{found[-1][1]:,.0f} |",
-            flush=True,
+            f"| {' | '.join([name, median, f'{low} to {high}', ratio, peak][:shown])} |", flush=True
         )

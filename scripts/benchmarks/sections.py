@@ -77,6 +77,9 @@ def _against_the_step(title: str, work: Workload, live: bool = False) -> Heat:
     contestants = {
         "kdcache distill": partial(ours.distill, work.built()),
         "student step alone": partial(ours.step_alone, work),
+        "kdcache.distill(), keeping memory": partial(
+            ours.distill, work, from_python=True, tuned=True
+        ),
     }
     if live:
         contestants["step and live teacher"] = partial(ours.step_alone, work, live=True)
@@ -127,12 +130,11 @@ def reading(given: Namespace) -> Iterator[Heat]:
         },
     )
     photos = _photos(given).built()
+    maps = workloads.repeated_maps(photos.cache, "layer4:map", given.work / "maps", 2560)
     yield Heat(
-        "layer4 maps, 19 MB with a 64 MB budget, rows",
+        "layer4 maps, 257 MB with a 128 MB budget, rows",
         {
-            "CachedDataset": partial(
-                ours.dataset, photos.cache, 32, images=False, logits=False, memory="64MB"
-            ),
+            "CachedDataset": partial(ours.dataset, maps, 32, images=False, memory="128MB"),
             "zarr array[i]": partial(
                 peers.zarr_row_by_row, photos.cache, given.work / "rows.zarr", "layer4:map"
             ),
@@ -168,6 +170,7 @@ def small(given: Namespace) -> Iterator[Heat]:
             "kdcache --help": partial(ours.runs_of, "-m", "kdcache", "--help"),
             "import torch, torchvision": partial(ours.runs_of, "-c", "import torch, torchvision"),
         },
+        shows_memory=False,
     )
 
 

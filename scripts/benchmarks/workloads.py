@@ -70,6 +70,21 @@ class Workload:
         return self
 
 
+def repeated_maps(source: Path, name: str, cache: Path, rows: int) -> Path:
+    """A large cache of a small cache's real maps, without running its teacher again."""
+    if not cache.exists():
+        maps = next(iter(kdcache.CachedDataset(source, 256, images=False))).features[name]
+
+        class Lookup(nn.Module):
+            def forward(self, images: torch.Tensor) -> torch.Tensor:
+                return maps[(images[:, 0, 0, 0] * 255).long() % len(maps)]
+
+        pixels = torch.randint(256, (rows, 1, 4, 4), dtype=torch.uint8)
+        options = {"image_size": 4, "normalize": "none", "augment": "none", "batch_size": 32}
+        kdcache.build_cache(Lookup(), pixels, cache, feature="output", **options)
+    return cache
+
+
 def mnist_slice(source: Path | None, folder: Path, count: int) -> str:
     raw = folder / "MNIST" / "raw"
     raw.mkdir(parents=True, exist_ok=True)

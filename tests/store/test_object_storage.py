@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader
 
 import kdcache
 from kdcache import CachedDataset, KdcacheError
-from kdcache.store.files import digest
+from kdcache.disk import LOCK
+from kdcache.store.files import digest, open_files
 from kdcache.store.local_copy import LocalCopy
 from tests.support import STUDENT, assert_matches_teacher, build, files_of
 
@@ -109,6 +110,16 @@ def test_a_url_with_a_password_is_refused_without_repeating_it():
 def test_other_fsspec_urls_work(images, tmp_path):
     build(images, f"memory://{tmp_path.name}", views=1)
     assert assert_matches_teacher(f"memory://{tmp_path.name}", local_copy=0) == 90
+
+
+def test_a_live_builder_elsewhere_is_respected_and_a_dead_one_is_not(images, tmp_path, monkeypatch):
+    monkeypatch.setattr("kdcache.store.lease.SECONDS_BETWEEN_BEATS", 0.2)
+    files = open_files(f"memory://{tmp_path.name}")
+    with files.lock(), pytest.raises(KdcacheError, match="Another kdcache process"):
+        build(images, str(files), views=1)
+    files.write(LOCK, b"the last beat of a killed builder")
+    assert build(images, str(files), views=1)["complete"]
+    assert LOCK not in files.top_level()
 
 
 def test_the_local_copy_keeps_to_its_size(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kdcache import losses
-from kdcache.data.pool import Decoder, Planes, Pool, to_device
+from kdcache.data.pool import Decoder, Planes, Pool
 from kdcache.data.source import Source
 from kdcache.errors import KdcacheError
 from kdcache.specs import PIXELS
@@ -22,6 +22,7 @@ from kdcache.stream.base import with_partners
 from kdcache.stream.encodings import Parts, encoding_of
 from kdcache.stream.fresh import relative_aspects
 from kdcache.threads import prefetch
+from kdcache.transfer import to_device
 from kdcache.views.draw import PRESETS, draw, partner_offsets
 from kdcache.views.render import render
 from kdcache.workflows.build.plan import Plan

@@ -1,0 +1,18 @@
+"""Copies from the host to a device."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+
+def to_device(values: NDArray[Any] | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Through pinned memory on CUDA, so that the host does not wait for the device."""
+    if isinstance(values, np.ndarray):
+        values = torch.from_numpy(np.ascontiguousarray(values))
+    if device.type == "cuda" and values.is_cpu:
+        # A background thread starts on GPU 0, where pinning would give every rank a context.
+        with torch.cuda.device(device):
+            return values.pin_memory().to(device, non_blocking=True)
+    return values.to(device)
