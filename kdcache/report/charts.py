@@ -32,10 +32,13 @@ def _axes(title: str, x_label: str, x_ends: tuple[object, object], low: float, h
     return "".join(parts)
 
 
-def lines(title: str, x_label: str, series: Mapping[str, Sequence[float]]) -> str:
-    """One panel, with the points numbered from 1."""
+def lines(
+    title: str, x_label: str, series: Mapping[str, Sequence[float]], low: float | None = None
+) -> str:
+    """One panel, with the points numbered from 1. The scale starts at `low`, or the least value."""
     values = [value for points in series.values() for value in points]
-    low, high, count = min(values), max(values), max(map(len, series.values()))
+    low = min(values) if low is None else low
+    high, count = max(values), max(map(len, series.values()))
     parts = [_axes(title, x_label, (1, count), low, high)]
     for number, (name, points) in enumerate(series.items()):
         colour = COLOURS[number % len(COLOURS)]

@@ -25,7 +25,7 @@ def render_page(
                 (0, 1),
                 measured["confidence_histogram"],
             ),
-            charts.lines("Mean softened distribution", "rank of the class", softened),
+            charts.lines("Mean softened distribution", "rank of the class", softened, low=0),
         ]
     by_class = [
         (row["class"], row["samples"], row.get("recall", row.get("iou")))
@@ -34,16 +34,13 @@ def render_page(
     header, *arrays = terminal.array_rows(summary)
     shares = [array["bytes"] / summary["bytes"] for array in summary["arrays"].values()]
     environment = Environment(loader=PackageLoader("kdcache.report", "."), autoescape=True)
-    return environment.get_template(
-        "page.html"
-    ).render(
+    figure = Markup(charts.figure(panels)) if panels else None  # the charts escape their own text
+    return environment.get_template("page.html").render(
         generator=GENERATOR,
         facts=terminal.cache_facts(summary),
         header=header,
         arrays=zip(arrays, shares, strict=True),
-        charts=Markup(charts.figure(panels))
-        if panels
-        else None,  # the charts escape their own text
+        charts=figure,
         classes=sorted(by_class, key=lambda row: row[2])[:_CLASSES_SHOWN],
         class_count=len(by_class),
         disputed=disputed,

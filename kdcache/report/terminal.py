@@ -67,8 +67,8 @@ def cache_facts(result: Result) -> list[tuple[str, str]]:
         ),
         (
             "Data",
-            f"{data['location']}: {result['samples']:,} images, {data['labelled']:,} "
-            f"labelled{skipped}",
+            f"{data['location']} ({result['samples']:,} images, {data['labelled']:,} "
+            f"labelled{skipped})",
         ),
         (
             "Views",
