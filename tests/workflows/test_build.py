@@ -311,3 +311,15 @@ def test_wide_rows_are_split_over_shards(images, tmp_path, monkeypatch):
     build(images, tmp_path / "cache", views=1, feature="stem", batch_size=9)
     assert len(list(tmp_path.glob("cache/stem*values/c.*"))) == 12
     assert kdcache.verify(tmp_path / "cache", zoo.teacher(), rows=200)["largest_difference"] < 0.01
+
+
+def test_large_outputs_shrink_the_batch_to_fit_the_memory_budget(shared, tmp_path):
+    largest = {}
+    for memory in ("4GB", "1MB"):
+        teacher, sizes = zoo.teacher(), []
+        teacher.register_forward_pre_hook(lambda _, inputs, to=sizes: to.append(len(inputs[0])))
+        options = {"feature": "stem", "image_size": 32, "views": 1, "memory": memory}
+        build(shared / "images", tmp_path / memory, teacher, **options)
+        largest[memory] = max(sizes)
+    row = 6 * 16 * 16  # values, each held several times as a float and in waiting batches
+    assert largest["1MB"] * row * 26 <= 1e6 / 2 < largest["4GB"] * row * 26

@@ -35,7 +35,7 @@ from kdcache.workflows.build.plan import Plan, Planner, inherit
 from kdcache.workflows.build.probe import HEADS, Probe, fit_probe, folds_of, probe_rows
 from kdcache.workflows.build.rows import RowMaker, Rows
 from kdcache.workflows.build.scoring import EMBEDDINGS, PREDICTIONS, score_teacher
-from kdcache.workflows.build.sink import Sink
+from kdcache.workflows.build.sink import Sink, bytes_in_flight
 from kdcache.workflows.build.teacher import Teacher, teacher_preprocessing
 from kdcache.workflows.build.trial import Trial
 from kdcache.workflows.build.work import BlockWork, find_work
@@ -108,10 +108,13 @@ class Builder:
             teacher = Teacher(
                 model, self.task, teacher_preprocessing(model, options), self.placement
             )
-            batch_size = inputs.inference_batch_size(
-                options, teacher.preprocessing.size, self.placement.device
-            )
             plan, work = world.from_lead(self._plan(teacher) if world.is_lead else None)
+            batch_size = options.batch_size or min(
+                inputs.inference_batch_size(
+                    options, teacher.preprocessing.size, self.placement.device
+                ),
+                max(2, options.memory // 2 // bytes_in_flight(plan.manifest)),
+            )
             teacher.kept_logits = list(plan.manifest.kept_logits or ()) or None
             validation = self._validation_images(plan.manifest) if world.is_lead else None
             maker = RowMaker(self.files, plan, self.source, teacher, batch_size, options.memory)

@@ -1,5 +1,6 @@
 """Checking rows, writing them and committing each unit, on a thread beside the teacher."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -8,13 +9,22 @@ from kdcache.data.source import Source
 from kdcache.errors import KdcacheError
 from kdcache.store.commits import Commit, unit_key, write_commit
 from kdcache.store.files import Files
-from kdcache.store.manifest import LOGITS
+from kdcache.store.manifest import LOGITS, Manifest
 from kdcache.store.writer import UnitWriter
 from kdcache.threads import drain
 from kdcache.workflows.build.plan import Plan
 from kdcache.workflows.build.rows import Rows
 
-_ROWS_WAITING = 8
+_BATCHES_WAITING = 8
+_FLOAT_COPIES = 4  # of an output, between the teacher's layer and its encoding
+
+
+def bytes_in_flight(manifest: Manifest) -> int:
+    """The memory that each row of the teacher's batch takes on its way to the disk."""
+    return sum(
+        _FLOAT_COPIES * 4 * math.prod(array.shape) + (_BATCHES_WAITING + 2) * array.row_bytes
+        for array in manifest.planned.arrays.values()
+    )
 
 
 def check_values(rows: Rows, plan: Plan, source: Source) -> None:
@@ -46,7 +56,7 @@ class Sink:
         self._errors: dict[str, dict[str, float]] = {}
 
     def write(self, rows: Iterable[Rows]) -> None:
-        drain(rows, self._take, _ROWS_WAITING)
+        drain(rows, self._take, _BATCHES_WAITING)
 
     def _take(self, rows: Rows) -> None:
         check_values(rows, self._plan, self._source)

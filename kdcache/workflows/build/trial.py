@@ -20,7 +20,7 @@ from kdcache.workflows.build.work import BlockWork, is_fitted
 
 _ROWS_TO_SIZE, _ROWS_TO_JUDGE, _MOST_ROWS = 32, 256, 2048
 _SECONDS_TO_SIZE = 1.0
-_MOST_BYTES = 256 << 20
+_MOST_BYTES = 128 << 20
 # What the metadata of one array, and a commit record's entries for a shard and a chunk, take.
 _METADATA_BYTES, _SHARD_ENTRY_BYTES, _CHUNK_ENTRY_BYTES = 750, 130, 19
 
