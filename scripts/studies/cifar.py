@@ -45,12 +45,11 @@ def main() -> None:
     # Sorted by class, and with a budget so small that the shuffle window is one chunk of 256 rows.
     by_class = write_list(work / "by-class.csv", sorted(in_file_order(train)[:5000]))
     kdcache.build_cache(teacher, by_class, work / "sorted", augment=AUGMENT, embed_images=True)
-    for name, memory in (("full", "4GB"), ("windowed", "8MB")):
-        inputs, options = (work / "sorted", STUDENT), {"test": test, "memory": memory}
-        runs = [
-            scored(work / f"{name}-{s}", kdcache.distill, *inputs, seed=s, **options) for s in SEEDS
-        ]
-        report(f"sorted by class, {name} shuffle", runs)
+    inputs, options = (work / "sorted", STUDENT), {"test": test, "memory": "8MB"}
+    runs = [
+        scored(work / f"windowed-{s}", kdcache.distill, *inputs, seed=s, **options) for s in SEEDS
+    ]
+    report("kd, 8 views, sorted by class and shuffled in windows", runs)
 
     layers = work / "cache-layers"
     features = ["block3", "penultimate:pooled"]
