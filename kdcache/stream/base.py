@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from kdcache.data.pool import Planes
-from kdcache.models.placement import laid_out
 from kdcache.specs import BOXES, IGNORED_PIXEL, MASKS, PIXELS, UNLABELLED, Preprocessing
 from kdcache.store.arrays import Array
 from kdcache.stream.batch import Batch
@@ -91,9 +90,10 @@ class Stream(ABC):
 
         images = torch.empty(len(slab.samples), 0)
         if PIXELS in slab.planes:
-            images = render(send(slab.planes[PIXELS]), slab.parameters, self.preprocessing)
+            pixels = send(slab.planes[PIXELS])
+            images = render(pixels, slab.parameters, self.preprocessing, self.layout)
         labels = send(self.labels[slab.samples])
-        batch = Batch(laid_out(images, self.layout), labels, send(slab.samples), view=slab.view)
+        batch = Batch(images, labels, send(slab.samples), view=slab.view)
         if slab.parameters.shape[1] == parameters.MIXED_WIDTH:
             batch.mix_labels = send(self.labels[slab.partners])
             batch.mix_weights = send(partner_shares(slab.parameters))

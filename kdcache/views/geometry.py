@@ -48,18 +48,13 @@ def _copy(pixels: Tensor, boxes: Array, flips: Array, size: tuple[int, int]) -> 
     if pixels.shape[1:3] == size and not flips.any():
         return pixels
     count, height, width, channels = pixels.shape
-    if flips.any():
-        mirrored = pixels.index_select(0, send(np.flatnonzero(flips), pixels)).flip(2)
-        pixels = torch.cat([pixels, mirrored])
-    images = np.where(flips, count + flips.cumsum() - 1, np.arange(count))
-    lefts = np.where(flips, width - size[1] - boxes[:, 1], boxes[:, 1])
     # Each line of a view is one run of bytes, which is far faster to gather than single pixels.
-    lines = (images * height + boxes[:, 0])[:, None] + np.arange(size[0])
-    starts = (lines * width + lefts[:, None]) * channels
+    lines = (np.arange(count) * height + boxes[:, 0])[:, None] + np.arange(size[0])
+    starts = (lines * width + boxes[:, 1:2]) * channels
     runs = pixels.reshape(-1).unfold(0, size[1] * channels, 1)
-    if pixels.is_cpu:
-        return torch.from_numpy(runs.numpy()[starts]).view(count, *size, channels)
-    return runs[send(starts, pixels)].view(count, *size, channels)
+    views = torch.from_numpy(runs.numpy()[starts]) if pixels.is_cpu else runs[send(starts, pixels)]
+    views, flipped = views.view(count, *size, channels), send(np.flatnonzero(flips), pixels)
+    return views.index_copy_(0, flipped, views.index_select(0, flipped).flip(2))
 
 
 def _resize_each(pixels: Tensor, boxes: Array, flips: Array, size: tuple[int, int]) -> Tensor:

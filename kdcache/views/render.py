@@ -21,15 +21,20 @@ _MID_GREY = 127.5
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
-def render(pixels: Tensor, rows: Array, preprocessing: Preprocessing) -> Tensor:
-    """(N, C, H, W) float32 images, channels-last in memory.
+def render(
+    pixels: Tensor,
+    rows: Array,
+    preprocessing: Preprocessing,
+    layout: torch.memory_format = torch.channels_last,
+) -> Tensor:
+    """(N, C, H, W) float32 images, in the memory format `layout`.
 
     `pixels` holds a uint8 canvas for each row, followed by one for each row that has a partner.
     """
     count = len(rows)
     with torch.autocast(pixels.device.type, enabled=False):
         if rows.shape[1] == p.GEOMETRY_WIDTH:
-            views = _as_floats(cut_pixels(pixels, rows, preprocessing.size))
+            views = cut_pixels(pixels, rows, preprocessing.size)
         else:
             mixed = np.flatnonzero(partner_offsets(rows))
             both = np.vstack([rows[:, : p.IMAGE_WIDTH], rows[mixed, p.PARTNER_IMAGE]])
@@ -37,7 +42,7 @@ def render(pixels: Tensor, rows: Array, preprocessing: Preprocessing) -> Tensor:
                 _as_floats(cut_pixels(pixels, both, preprocessing.size)), both
             )
             views = _mix(views[:count], views[count:], rows, mixed)
-        return _normalise(views, preprocessing).permute(0, 3, 1, 2)
+        return _normalise(_with_channels(views, preprocessing.channels), preprocessing, layout)
 
 
 def _as_floats(views: Tensor) -> Tensor:
@@ -113,13 +118,26 @@ def _mix(views: Tensor, partners: Tensor, rows: Array, mixed: Array) -> Tensor:
     return views
 
 
-def _normalise(views: Tensor, preprocessing: Preprocessing) -> Tensor:
-    if views.shape[3] != preprocessing.channels:
-        grey = preprocessing.channels == 1
-        views = views @ send(_LUMA[:, None], views) if grey else views.repeat(1, 1, 1, 3)
+def _with_channels(views: Tensor, channels: int) -> Tensor:
+    if views.shape[3] == channels:
+        return views
+    if channels == 1:
+        return views.float() @ send(_LUMA[:, None], views)
+    return views.repeat(1, 1, 1, 3)
+
+
+def _normalise(views: Tensor, preprocessing: Preprocessing, layout: torch.memory_format) -> Tensor:
+    """(N, H, W, C) views of any type to images, with at most one copy."""
+    count, height, width, channels = views.shape
     mean, std = np.array(preprocessing.mean), np.array(preprocessing.std)
-    # Tiled over a whole line, because broadcasting over three channels does not vectorise.
-    factors = np.tile([-mean / std, 1 / (255 * std)], views.shape[2]).astype(np.float32)
+    factors = np.array([-mean / std, 1 / (255 * std)], np.float32)
+    if layout == torch.channels_last:
+        # Tiled over a whole line, because broadcasting over three channels does not vectorise.
+        runs, factors = _as_floats(views).flatten(2), np.tile(factors, width)
+        images = runs.view(views.shape).permute(0, 3, 1, 2)
+    else:
+        runs, factors = _as_floats(views.permute(0, 3, 1, 2)).flatten(2), factors[..., None]
+        images = runs.flatten().view(count, channels, height, width)
     offset, scale = send(factors, views)
-    lines = views.flatten(2)
-    return torch.addcmul(offset, lines, scale, out=lines).view(views.shape)
+    runs.mul_(scale).add_(offset)
+    return images

@@ -3,11 +3,13 @@ import pytest
 import torch
 from PIL import Image
 
+import kdcache
 from kdcache.specs import Canvas, Preprocessing
 from kdcache.views import geometry
 from kdcache.views import parameters as p
 from kdcache.views.draw import PRESETS, draw, partner_offsets, partner_shares
 from kdcache.views.render import render
+from tests.support import build
 
 
 def levels(size):
@@ -80,3 +82,15 @@ def test_masks_and_boxes_follow_the_pixels(preset):
             np.testing.assert_allclose(
                 corners, [xs.min(), ys.min(), xs.max() + 1, ys.max() + 1], atol=1.01
             )
+
+
+@pytest.mark.parametrize("preset", ["shift-flip", "imagenet", "strong"])
+def test_both_memory_layouts_hold_the_same_values(shared, tmp_path, preset):
+    build(shared / "images", tmp_path / "cache", augment=preset, views=1, normalize="0.4/0.3")
+    planar, interleaved = (
+        next(iter(kdcache.CachedDataset(tmp_path / "cache", channels_last=last))).images
+        for last in (False, True)
+    )
+    assert planar.is_contiguous()
+    assert interleaved.is_contiguous(memory_format=torch.channels_last)
+    assert torch.equal(planar, interleaved)
