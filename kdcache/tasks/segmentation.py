@@ -25,7 +25,7 @@ def enlarge(logits: Tensor, size: Sequence[int]) -> Tensor:
 
 class Segmentation(Task):
     name = "segmentation"
-    recipe = "segmentation"
+    recipe = "classification"  # the layer losses of "segmentation" can swamp a small student
     metric = "miou"
     temperature = 1.0
     is_dense = True

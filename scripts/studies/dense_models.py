@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 from torchvision.models.detection import RetinaNet
 from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.retinanet import RetinaNetHead
 from torchvision.ops import Conv2dNormActivation
 
 
@@ -63,7 +64,9 @@ def segmentation_student(num_classes: int) -> nn.Module:
 
 def _detector(trunk: Trunk, classes: int) -> nn.Module:
     anchors = AnchorGenerator(((12, 20, 32, 48, 64),), ((1.0,),))
-    return RetinaNet(trunk, classes, anchor_generator=anchors)
+    # Without normalisation, as in the default head, so short a schedule barely starts to learn.
+    head = RetinaNetHead(trunk.out_channels, 5, classes, norm_layer=nn.BatchNorm2d)
+    return RetinaNet(trunk, classes, anchor_generator=anchors, head=head)
 
 
 def detection_teacher(num_classes: int, pretrained: bool = True) -> nn.Module:

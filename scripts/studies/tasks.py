@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from common import SEEDS, arguments, in_file_order, report, scored, write_list
+from common import arguments, in_file_order, report, scored, write_list
 
 import kdcache
 
@@ -26,17 +26,15 @@ def dense(
     )
     report(f"{task}: teacher", [run], *metrics, "parameters")
     weights, cache = work / "teacher" / "last.safetensors", work / "cache"
-    print(sizes(kdcache.build_cache(teacher, data, cache, weights=weights, **shared)), flush=True)
+    built = kdcache.build_cache(teacher, data, cache, weights=weights, recipe=task, **shared)
+    print(sizes(built), flush=True)
     options |= {"code": student, "epochs": 30}
     for name, fit, inputs, loss in (
         ("alone", kdcache.train, (student, data), None),
         *((name, kdcache.distill, (cache, student), loss) for name, loss in mixes.items()),
     ):
-        runs = [
-            scored(work / f"{name}-{s}", fit, *inputs, seed=s, loss=loss, **options)
-            for s in SEEDS[:1]
-        ]
-        report(f"{task}: {name}", runs, *metrics, "parameters")
+        run = scored(work / name, fit, *inputs, loss=loss, **options)
+        report(f"{task}: {name}", [run], *metrics, "parameters")
 
 
 def embedding(cifar: Path, work: Path) -> None:
@@ -80,8 +78,15 @@ def embedding(cifar: Path, work: Path) -> None:
 def main() -> None:
     given = arguments(__doc__, "a folder that holds camvid/, bccd/ and cifar10/")
     camvid, bccd = given.data / "camvid", given.data / "bccd"
-    mixes = {"recipe": [], "kd": ["ce=0.5", "kd=0.5"]}
-    dense("segmentation", camvid / "train", camvid / "val", given.work / "camvid", "96x128", mixes)
+    mixes = {"recipe": [], "ce-kd": ["ce=0.5", "kd=0.5"]}
+    parts = {  # of the recipe, to show what each does
+        "kd": ["kd=0.2"],
+        "kd-at": ["kd=0.2", "at=400"],
+        "kd-sp": ["kd=0.2", "sp=150"],
+        "light": ["kd=0.2", "at=4", "sp=1.5"],
+    }
+    scenes = (camvid / "train", camvid / "val")
+    dense("segmentation", *scenes, given.work / "camvid", "96x128", mixes | parts)
     lists = bccd / "ImageSets" / "Main"
     dense(
         "detection", lists / "train.txt", lists / "test.txt", given.work / "bccd", "144x192", mixes

@@ -106,7 +106,10 @@ def test_segmentation_end_to_end(masks, tmp_path):
     )
     assert built["teacher"]["validation"]["miou"] > 80
     run = kdcache.distill(tmp_path / "cache", model, tmp_path / "run", **options)
-    assert {"kd", "at", "sp"} <= {term.split("@")[0] for term in run["epochs"][0]["terms"]}
+    assert run["losses"] == ["ce=0.5", "kd=0.5"]
+    kdcache.build_cache(model, masks, tmp_path / "cache", weights=weights, recipe="segmentation")
+    recipe = kdcache.distill(tmp_path / "cache", model, tmp_path / "recipe", epochs=1)
+    assert [term.split("@")[0] for term in recipe["epochs"][0]["terms"]] == ["kd", "at", "sp"]
     assert kdcache.evaluate(tmp_path / "run", masks, model=model)["miou"] == pytest.approx(
         run["miou"], abs=0.1
     )
