@@ -6,6 +6,7 @@ The teachers are small, so the times are mostly kdcache's own. Those from Python
 import argparse
 import os
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -107,6 +108,7 @@ def main() -> None:
                     started = time.perf_counter()
                     call(name, options)
                     seconds = f"{time.perf_counter() - started:.1f}"
+                    print(f"{case}, {call.__name__}, {title}: {seconds} s", file=sys.stderr)
                     times.setdefault(title, {}).setdefault(case, []).append(seconds)
                 shutil.rmtree(home)
     print(f"| Seconds: command / Python | {' | '.join(cases)} |\n|---{'|--:' * len(cases)}|")
