@@ -26,7 +26,6 @@ SMALL = {"teacher": "timm:test_resnet", "image_size": 32, "feature": "layer3"}
 TOKENS = {"teacher": "timm:vit_tiny_patch16_224", "image_size": 224, "feature": "blocks.11"}
 CASES = {
     "100 images": (100, 10, (32, 32), ".png", SMALL),
-    "10,000": (10_000, 10, (32, 32), ".png", SMALL),
     "100,000": (100_000, 10, (32, 32), ".png", SMALL),
     "21,000 classes": (21_000, 21_000, (32, 32), ".png", SMALL),
     "12 MP": (100, 10, (3000, 4000), ".jpg", SMALL | {"image_size": 224}),

@@ -30,6 +30,11 @@ class UnreadableError(Exception):
     """Why one image cannot be used. Whoever catches it adds the image's name."""
 
 
+def are_worth_threads(sizes: Array) -> bool:
+    """Decoding small images is mostly Python, so threads would only fight over the GIL."""
+    return bool(sizes.prod(axis=1).mean() >= 96 * 96)
+
+
 def content_hash(content: Content) -> int:
     """A signed 64-bit digest."""
     if isinstance(content, bytes):

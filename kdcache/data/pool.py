@@ -7,15 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from kdcache.data.images import Array, UnreadableError, content_hash, to_canvas
+from kdcache.data.images import Array, UnreadableError, are_worth_threads, content_hash, to_canvas
 from kdcache.data.source import Source
 from kdcache.errors import KdcacheError
 from kdcache.specs import PIXELS, Canvas
 from kdcache.threads import core_count, map_in_threads
 from kdcache.transfer import to_device
-
-# Below this many pixels, decoding is mostly Python, and threads only fight over the GIL.
-_THREADED_PIXELS = 96 * 96
 
 Planes = dict[str, torch.Tensor]  # PIXELS as (N, height, width, channels), and any annotations
 
@@ -27,7 +24,7 @@ class Decoder:
         self, source: Source, keys: list[str], hashes: Array, sizes: Array, canvas: Canvas
     ) -> None:
         self.source, self.keys, self.hashes, self.canvas = source, keys, hashes, canvas
-        self._threaded = source.threaded and sizes.prod(axis=1).mean() >= _THREADED_PIXELS
+        self._threaded = source.threaded and are_worth_threads(sizes)
 
     def decode(self, samples: Array) -> dict[str, Array]:
         first = self._decode_one(int(samples[0]))

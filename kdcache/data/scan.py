@@ -6,14 +6,14 @@ from typing import Literal
 
 import numpy as np
 
-from kdcache.data.images import Array, UnreadableError, content_hash, measure
+from kdcache.data.images import Array, UnreadableError, are_worth_threads, content_hash, measure
 from kdcache.data.source import Source
 from kdcache.errors import KdcacheError
 from kdcache.progress import progress, say
 from kdcache.threads import map_in_threads
 
 MAX_NAMED = 200
-_GROUP = 64
+_GROUP = 16
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,9 @@ def scan(
         return len(keys)
 
     with progress("Checking images", len(facts)) as advance:
-        for count in map_in_threads(look, range(0, len(facts), _GROUP), source.threaded):
+        advance(look(0))
+        threaded = source.threaded and are_worth_threads(facts[:_GROUP, 1:3])
+        for count in map_in_threads(look, range(_GROUP, len(facts), _GROUP), threaded):
             advance(count)
 
     if problems:
