@@ -20,7 +20,8 @@ KNOWN: dict[str, tuple[str, PresetName]] = {
     "cifar10": ("CIFAR10", "shift-flip"),
     "cifar100": ("CIFAR100", "shift-flip"),
 }
-DEMO_DATA, DEMO_FILE = "demo:", Path(__file__).parent / "demo" / "fashion-mnist.npz"
+DEMO_FILE = Path(__file__).parent / "demo" / "fashion-mnist.npz"
+DEMO_PARTS = {"all": 4500, "few": 1000}  # demo:PART has this many of the training images
 _REPEATED_READS = 32
 
 
@@ -37,7 +38,8 @@ class ArraySource(Source):
         if self.kind == "demo":
             with np.load(DEMO_FILE) as archive:
                 images, labels = archive[f"{self._split}_images"], archive[f"{self._split}_labels"]
-                return images[..., None], labels, archive["classes"].tolist()
+                kept = slice(DEMO_PARTS[self._folder] if self._split == "train" else None)
+                return images[kept, ..., None], labels[kept], archive["classes"].tolist()
         import torchvision
 
         dataset_class = getattr(torchvision.datasets, KNOWN[self.kind][0])

@@ -7,7 +7,7 @@ from typing import Any
 from kdcache import usercode
 from kdcache.data.annotated import open_annotated
 from kdcache.data.csv_list import CsvSource
-from kdcache.data.datasets import DEMO_DATA, KNOWN, ArraySource, DatasetSource
+from kdcache.data.datasets import DEMO_PARTS, KNOWN, ArraySource, DatasetSource
 from kdcache.data.folder import FolderSource
 from kdcache.data.source import Source
 from kdcache.errors import KdcacheError
@@ -31,8 +31,8 @@ def open_source(data: Any, task: TaskName = "classification", run_code: bool = T
         return FolderSource(path)
     if path.is_file():
         return CsvSource(path)
-    if spec == DEMO_DATA:
-        return ArraySource("demo", "")
+    if kind == "demo" and folder in DEMO_PARTS:
+        return ArraySource(kind, folder)
     if colon and kind in KNOWN:
         # torchvision unpickles CIFAR files, but only after it has checked their published MD5.
         return ArraySource(kind, str(Path(folder).expanduser().resolve()))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kdcache.config import DemoOptions, Location
-from kdcache.data.datasets import DEMO_DATA
+from kdcache.data.datasets import DEMO_PARTS
 from kdcache.errors import KdcacheError
 from kdcache.progress import say
 from kdcache.workflows.build import build_cache
@@ -14,24 +14,27 @@ from kdcache.workflows.distill import distill
 from kdcache.workflows.evaluate import weak_teacher_note
 from kdcache.workflows.train import train
 
-TEACHER, STUDENT = "convnet-24", "convnet-4"
-TEACHER_EPOCHS, STUDENT_EPOCHS = 20, 20
+TEACHER, STUDENT = "convnet-24", "convnet-8"
+TEACHER_EPOCHS, STUDENT_EPOCHS = 20, 60
 
 
 def demo(out: Location | None = None, **options: Any) -> dict[str, Any]:
-    """Train a teacher, cache it, and train one student with the cache and one without."""
+    """Train a teacher, cache it, and train one student with the cache and one without.
+
+    As with a pretrained teacher, the students have fewer images than it learnt from.
+    """
     shared = DemoOptions.parse(options).model_dump()
     if out is not None and Path(out).exists() and any(Path(out).iterdir()):
         raise KdcacheError(f"{out} is not empty. Choose another --out.")
     with nullcontext(out) if out is not None else tempfile.TemporaryDirectory() as location:
         folder = Path(location)
         say("1/4: training the teacher")
-        teacher = train(TEACHER, DEMO_DATA, folder / "teacher", epochs=TEACHER_EPOCHS, **shared)
+        teacher = train(TEACHER, "demo:all", folder / "teacher", epochs=TEACHER_EPOCHS, **shared)
         say("2/4: building the cache")
-        cache = build_cache(folder / "teacher", DEMO_DATA, folder / "cache.zarr", **shared)
+        cache = build_cache(folder / "teacher", "demo:few", folder / "cache.zarr", **shared)
         shared["epochs"] = STUDENT_EPOCHS
         say("3/4: training the student on labels alone")
-        alone = train(STUDENT, DEMO_DATA, folder / "alone", **shared)
+        alone = train(STUDENT, "demo:few", folder / "alone", **shared)
         say("4/4: training the student from the cache")
         distilled = distill(folder / "cache.zarr", STUDENT, folder / "distilled", **shared)
     runs = {
@@ -50,5 +53,9 @@ def demo(out: Location | None = None, **options: Any) -> dict[str, Any]:
             }
             for name, run in runs.items()
         ],
-        "notes": weak_teacher_note(teacher["top1"], alone["top1"]),
+        "notes": [
+            f"The teacher learnt from {DEMO_PARTS['all']:,} images, and both students from the "
+            f"first {DEMO_PARTS['few']:,}.",
+            *weak_teacher_note(teacher["top1"], alone["top1"]),
+        ],
     }
