@@ -56,6 +56,7 @@ def main() -> None:
     kdcache.build_cache(teacher, few, layers, augment=AUGMENT, feature=features, recipe="features")
     mixes = {name: {"loss": ["ce=0.5", name]} for name in ON_LOGITS}
     mixes |= {name: {"loss": ["ce=0.5", "kd=0.5", name]} for name in ON_LAYERS}
+    mixes |= {f"{n}-light": {"loss": ["ce=0.5", "kd=0.5", f"{n}=3000"]} for n in ("pkt", "pkdt")}
     mixes["features"] = {"recipe": "features"}
     mixes["standardized"] = {"loss": ["ce=0.5", "kd=9"], "temperature": 2}
     mixes["standardized"]["loss_options"] = {"kd": {"standardize": True}}
