@@ -137,6 +137,7 @@ def _normalise(views: Tensor, preprocessing: Preprocessing, layout: torch.memory
         images = runs.view(views.shape).permute(0, 3, 1, 2)
     else:
         runs, factors = _as_floats(views.permute(0, 3, 1, 2)).flatten(2), factors[..., None]
+        # Through one dimension, or grey images keep strides that read as channels-last.
         images = runs.flatten().view(count, channels, height, width)
     offset, scale = send(factors, views)
     runs.mul_(scale).add_(offset)

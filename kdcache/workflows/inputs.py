@@ -115,10 +115,15 @@ def crop_fraction(
     return fraction if has_margin else 1.0
 
 
-def inference_batch_size(options: BatchOptions, size: tuple[int, int], device: torch.device) -> int:
-    """A CPU is fastest while the activations stay in its caches; a GPU needs far more work."""
+def inference_batch_size(
+    options: BatchOptions, size: tuple[int, int], device: torch.device, fitting: int = 1024
+) -> int:
+    """A CPU is fastest while the activations stay in its caches; a GPU needs far more work.
+
+    `fitting` is how many rows the memory budget has room for.
+    """
     pixels = 1 << 18 if device.type == "cpu" else 1 << 23
-    return options.batch_size or int(np.clip(pixels // (size[0] * size[1]), 2, 1024))
+    return options.batch_size or int(np.clip(min(pixels // (size[0] * size[1]), fitting), 2, 1024))
 
 
 def check_holdout(held: np.ndarray[Any, Any], val: Any) -> None:

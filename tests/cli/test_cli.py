@@ -101,7 +101,10 @@ def test_the_demo_prints_its_measured_table(run, monkeypatch):
     for name, value in {"TEACHER": "convnet-4", "TEACHER_EPOCHS": 1, "STUDENT_EPOCHS": 2}.items():
         monkeypatch.setattr(demo, name, value)
     status, out, _ = run("demo", "--out", "kept")
-    scores = [float(score) for score in re.findall(r"convnet-\d +[\d,]+ +([\d.]+)", out)]
+    scores = [
+        float(score)
+        for score in re.findall(r"(?:teacher, convnet-4|, convnet-8) +[\d,]+ +([\d.]+)", out)
+    ]
     assert status == 0 and len(scores) == 3 and min(scores) > 40
     assert "not empty" in run("demo", "--out", "kept")[2]
 

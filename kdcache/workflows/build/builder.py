@@ -109,11 +109,9 @@ class Builder:
                 model, self.task, teacher_preprocessing(model, options), self.placement
             )
             plan, work = world.from_lead(self._plan(teacher) if world.is_lead else None)
-            batch_size = options.batch_size or min(
-                inputs.inference_batch_size(
-                    options, teacher.preprocessing.size, self.placement.device
-                ),
-                max(2, options.memory // 2 // bytes_in_flight(plan.manifest)),
+            fitting = options.memory // 2 // bytes_in_flight(plan.manifest)
+            batch_size = inputs.inference_batch_size(
+                options, teacher.preprocessing.size, self.placement.device, fitting
             )
             teacher.kept_logits = list(plan.manifest.kept_logits or ()) or None
             validation = self._validation_images(plan.manifest) if world.is_lead else None

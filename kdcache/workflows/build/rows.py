@@ -188,7 +188,9 @@ class RowMaker:
             return {k: v.to("cpu", non_blocking=is_cuda) for k, v in tensors.items()}
 
         pixels = to_device(item.planes[PIXELS], device)
-        images = render(pixels, item.parameters, self._plan.manifest.preprocessing)
+        images = render(
+            pixels, item.parameters, self._plan.manifest.preprocessing, self._teacher.layout
+        )
         outputs = self._teacher.run(images, item.names)
         for name, values in outputs.items():
             array = self._arrays[name]
