@@ -10,7 +10,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ByteSize, Field, ValidationError
 
 from kdcache.errors import KdcacheError, unknown
-from kdcache.specs import PresetName, Size, Spec, TaskName
+from kdcache.reading import Reading
+from kdcache.specs import Size, Spec, TaskName, option
 
 DEFAULT_MEMORY = 4 << 30
 MAX_EPOCHS_PER_VIEW = 20
@@ -63,10 +64,6 @@ Names = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
 RecipeName = Literal["classification", "features", "face", "few-shot", "segmentation", "detection"]
 
 
-def option(default: Any, text: str, **constraints: Any) -> Any:
-    return Field(default, description=text, **constraints)
-
-
 class Options(Spec):
     device: str | None = option(None, "cpu, cuda, cuda:N or mps. Default: the fastest present.")
 
@@ -96,7 +93,7 @@ class BatchOptions(Options):
     )
 
 
-class JobOptions(BatchOptions):
+class JobOptions(BatchOptions, Reading):
     task: TaskName | None = option(None, "Default: the cache's task, or classification.")
     seed: Seed = option(0, "Seed of the views, the order and the initial weights.")
     image_size: ImageSize | None = option(None, "The model's input size: N or HEIGHTxWIDTH.")
@@ -106,13 +103,17 @@ class JobOptions(BatchOptions):
     )
     skip_unreadable: bool = option(False, "Leave out images that cannot be decoded.")
 
+    @property
+    def reading(self) -> Reading:
+        return Reading(**{name: getattr(self, name) for name in Reading.model_fields})
+
 
 class BuildOptions(JobOptions):
     weights: Text | None = option(None, "The teacher's weights: safetensors or a state dict.")
     views: int | None = option(
         None, "Augmented views of each image. Default: 8, or 1 under none.", ge=1, le=MAX_VIEWS
     )
-    augment: PresetName | None = option(None, "Default: the data set's own preset, or crop.")
+    augment: str | None = option(None, "Default: the data set's own preset, or crop.")
     feature: Names = option((), "Also cache LAYER[:map|attention|pooled]. Repeatable.")
     logits: str | None = option(None, "fp32, fp16 (default), int8, topK such as top32, or none.")
     feature_encoding: Literal["fp32", "fp16", "int8"] | None = option(
@@ -149,7 +150,7 @@ class FitOptions(JobOptions):
 
 
 class TrainOptions(FitOptions):
-    augment: PresetName | None = option(None, "Default: the data set's own preset, or crop.")
+    augment: str | None = option(None, "Default: the data set's own preset, or crop.")
 
 
 class CacheFitOptions(FitOptions):

@@ -1,24 +1,30 @@
 """Small value types that several layers share, and that caches and runs store."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 MAX_IMAGE_SIDE = 4096
 UNLABELLED = -1
 IGNORED_PIXEL = 255
-PIXELS, MASKS, BOXES = "pixels", "masks", "boxes"  # what a sample decodes to
+# What a sample decodes to.
+PIXELS, MASKS, BOXES, IGNORED_BOXES = "pixels", "masks", "boxes", "ignored_boxes"
 
 Side = Annotated[int, Field(ge=1, le=MAX_IMAGE_SIDE)]
 Size = tuple[Side, Side]  # height, width
 TaskName = Literal["classification", "embedding", "segmentation", "detection"]
 PresetName = Literal["none", "shift", "shift-flip", "crop", "imagenet", "strong"]
+ModelKind = Literal["classifier", "segmenter", "detector"]
 Form = Literal["map", "attention", "pooled"]
 
 
 class Spec(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+def option(default: Any, text: str, **constraints: Any) -> Any:
+    return Field(default, description=text, **constraints)
 
 
 class Preprocessing(Spec):
@@ -29,6 +35,7 @@ class Preprocessing(Spec):
     std: tuple[Annotated[float, Field(gt=0)], ...] = Field(min_length=1, max_length=3)
     # The share of the image that the centre crop keeps. None stretches the whole image instead.
     crop_fraction: Annotated[float, Field(gt=0, le=1)] | None = 1.0
+    bgr: bool = False  # the model takes blue first, and `mean` and `std` are in that order
 
     @property
     def channels(self) -> int:

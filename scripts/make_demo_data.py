@@ -5,7 +5,7 @@ import sys
 import numpy as np
 from torchvision.datasets import FashionMNIST
 
-from kdcache.data.datasets import DEMO_FILE
+from kdcache.inputs.image.sources.datasets import DEMO_FILE
 
 arrays = {"classes": np.array(FashionMNIST.classes)}
 for split, count in (("train", 4500), ("test", 2000)):

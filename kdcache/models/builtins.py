@@ -6,7 +6,6 @@ from collections import OrderedDict
 from torch import Tensor, nn
 
 from kdcache.errors import KdcacheError
-from kdcache.models.narrow_norm import NarrowBatchNorm
 
 EXAMPLES = (
     *("convnet-8", "convnet-16", "convnet-32"),
@@ -42,7 +41,7 @@ def _convnet(width: int, classes: int, channels: int, size: tuple[int, int]) -> 
     for number, out in enumerate((width, 2 * width, 4 * width), 1):
         # ReLU and max-pooling commute, and pooling first leaves ReLU a quarter of the work.
         layers[f"block{number}"] = nn.Sequential(
-            nn.Conv2d(channels, out, 3, padding=1), NarrowBatchNorm(out), nn.MaxPool2d(2), nn.ReLU()
+            nn.Conv2d(channels, out, 3, padding=1), nn.BatchNorm2d(out), nn.MaxPool2d(2), nn.ReLU()
         )
         channels = out
     grid = (min(size[0] // 8, _LARGEST_GRID), min(size[1] // 8, _LARGEST_GRID))

@@ -9,13 +9,13 @@ from torch import nn
 from kdcache.errors import KdcacheError, import_extra, reason, unknown
 from kdcache.models.classes import imagenet_names, tidy_names
 from kdcache.models.model import Architecture, Model
-from kdcache.specs import Preprocessing, TaskName
+from kdcache.specs import ModelKind, Preprocessing
 
 
-def load(wanted: Architecture, task: TaskName, pretrained: bool) -> Model:
+def load(wanted: Architecture, kind: ModelKind, pretrained: bool) -> Model:
     hub, _, name = wanted.name.partition(":")
     try:
-        return HUBS[hub](name, wanted, task, pretrained)
+        return HUBS[hub](name, wanted, kind, pretrained)
     except KdcacheError:
         raise
     except Exception as error:  # downloads and constructors raise many types
@@ -54,7 +54,7 @@ def describe(module: nn.Module, architecture: Architecture) -> Model:
     return model
 
 
-def _timm(name: str, wanted: Architecture, task: TaskName, pretrained: bool) -> Model:
+def _timm(name: str, wanted: Architecture, kind: ModelKind, pretrained: bool) -> Model:
     import timm
 
     if not timm.is_model(name):
@@ -76,13 +76,13 @@ def _timm(name: str, wanted: Architecture, task: TaskName, pretrained: bool) -> 
     return model
 
 
-def _torchvision(name: str, wanted: Architecture, task: TaskName, pretrained: bool) -> Model:
+def _torchvision(name: str, wanted: Architecture, kind: ModelKind, pretrained: bool) -> Model:
     from torchvision import models
 
     if name not in models.list_models():
         raise unknown("torchvision model", name, models.list_models())
     weights = models.get_model_weights(name).DEFAULT
-    dense = task in ("segmentation", "detection")
+    dense = kind in ("segmenter", "detector")
     options: dict[str, Any] = {"weights_backbone": None} if dense else {}
     if name in ("googlenet", "inception_v3") and not pretrained:
         options["init_weights"] = True
@@ -113,7 +113,7 @@ def _torchvision(name: str, wanted: Architecture, task: TaskName, pretrained: bo
     return model
 
 
-def _hugging_face(name: str, wanted: Architecture, task: TaskName, pretrained: bool) -> Model:
+def _hugging_face(name: str, wanted: Architecture, kind: ModelKind, pretrained: bool) -> Model:
     transformers = import_extra("transformers", "hf")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -126,7 +126,7 @@ def _hugging_face(name: str, wanted: Architecture, task: TaskName, pretrained: b
         config.num_labels = wanted.classes
     headless = wanted.classes == 0 or (wanted.classes is None and not has_head)
     auto = transformers.AutoModel if headless else transformers.AutoModelForImageClassification
-    if task == "segmentation":
+    if kind == "segmenter":
         auto = transformers.AutoModelForSemanticSegmentation
     if pretrained:
         module, report = auto.from_pretrained(
@@ -139,7 +139,7 @@ def _hugging_face(name: str, wanted: Architecture, task: TaskName, pretrained: b
         if report["missing_keys"] and wanted.classes is None:
             raise KdcacheError(
                 f"hf:{name} lacks weights for {sorted(report['missing_keys'])[0]}, which would be "
-                f"random. Choose a model that was trained for {task}."
+                f"random. Choose a model that was trained for {kind}."
             )
     else:
         module = auto.from_config(config, trust_remote_code=False)
@@ -191,7 +191,7 @@ def _processor_settings(transformers: Any, name: str) -> Preprocessing | None:
     )
 
 
-HUBS: dict[str, Callable[[str, Architecture, TaskName, bool], Model]] = {
+HUBS: dict[str, Callable[[str, Architecture, ModelKind, bool], Model]] = {
     "timm": _timm,
     "torchvision": _torchvision,
     "hf": _hugging_face,

@@ -15,7 +15,7 @@ from kdcache.models import builtins, hubs
 from kdcache.models.model import Architecture, Model
 from kdcache.models.runs import RunInfo, is_run, read_run
 from kdcache.models.weights import assign, load_tensors
-from kdcache.specs import Preprocessing, TaskName
+from kdcache.specs import ModelKind, Preprocessing
 
 # The channels and size for a built-in. A function, because finding them out means reading the data.
 DataShape = Callable[[], tuple[int, tuple[int, int]]]
@@ -23,7 +23,7 @@ DataShape = Callable[[], tuple[int, tuple[int, int]]]
 
 def load_teacher(
     spec: Any,
-    task: TaskName,
+    kind: ModelKind,
     classes: int | None,
     shape: DataShape,
     size: tuple[int, int] | None = None,
@@ -45,7 +45,7 @@ def load_teacher(
         # The last vector of a classifier's weights is its head's bias.
         heads = [v for k, v in (tensors or {}).items() if k.endswith("bias") and _is_head(k)]
         classes = len(heads[-1]) if heads else None
-    model = _build(spec, _wanted(spec, classes, shape, size), task, pretrained=not weights, seed=0)
+    model = _build(spec, _wanted(spec, classes, shape, size), kind, pretrained=not weights, seed=0)
     if tensors is not None:
         assign(model.module, tensors, weights)
     return model
@@ -53,7 +53,7 @@ def load_teacher(
 
 def load_student(
     spec: Any,
-    task: TaskName,
+    kind: ModelKind,
     classes: int | None,
     shape: DataShape,
     size: tuple[int, int] | None = None,
@@ -67,12 +67,12 @@ def load_student(
         info = read_run(folder)
         _require_portable(info, folder)
         wanted = info.architecture.model_copy(update={"classes": classes})
-        model = _build(wanted.name, wanted, task, pretrained=False, seed=seed)
+        model = _build(wanted.name, wanted, kind, pretrained=False, seed=seed)
         model.preprocessing, model.fixed_size = info.preprocessing, True
         return model
     if pretrained and isinstance(spec, str) and builtins.is_builtin(spec):
         raise KdcacheError(f"{spec} has no published weights. Drop --pretrained.")
-    return _build(spec, _wanted(spec, classes, shape, size), task, pretrained, seed)
+    return _build(spec, _wanted(spec, classes, shape, size), kind, pretrained, seed)
 
 
 def load_run(
@@ -94,7 +94,7 @@ def load_run(
 
 
 def _restore(info: RunInfo, tensors: dict[str, Any], origin: object, spec: Any) -> Model:
-    model = _build(spec, info.architecture, info.task, pretrained=False, seed=0)
+    model = _build(spec, info.architecture, info.kind, pretrained=False, seed=0)
     assign(model.module, tensors, origin)
     model.preprocessing, model.fixed_size = info.preprocessing, True
     model.class_names, model.headless = list(info.classes) or None, not info.classes
@@ -132,18 +132,18 @@ def _wanted(
     return Architecture(name=str(spec)[:200], classes=classes, size=size)
 
 
-def _build(spec: Any, wanted: Architecture, task: TaskName, pretrained: bool, seed: int) -> Model:
+def _build(spec: Any, wanted: Architecture, kind: ModelKind, pretrained: bool, seed: int) -> Model:
     # Seeded, so that a rerun builds the same model; forked, so that the caller's stream is kept.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         if isinstance(spec, str) and builtins.is_builtin(spec):
-            if task in ("segmentation", "detection"):
-                raise KdcacheError(f"{spec} is a classifier. For {task}, see docs/tasks.md.")
+            if kind in ("segmenter", "detector"):
+                raise KdcacheError(f"{spec} is a classifier. For {kind}, see docs/tasks.md.")
             assert wanted.size
             module = builtins.build(spec, wanted.classes or 0, wanted.channels, wanted.size)
             return Model(module, wanted, headless=not wanted.classes, fixed_size=True)
         if _is_hub_name(spec):
-            return hubs.load(wanted.model_copy(update={"name": spec}), task, pretrained)
+            return hubs.load(wanted.model_copy(update={"name": spec}), kind, pretrained)
         name, module = _from_code(spec, wanted.classes)
     return hubs.describe(module, wanted.model_copy(update={"name": name, "is_code": True}))
 

@@ -23,6 +23,10 @@ class RunInfo(Spec):
     teacher: dict[str, Any] | None = None  # its size, latency and score, copied from the cache
     finished: bool = False
 
+    @property
+    def kind(self) -> Any:
+        return {"segmentation": "segmenter", "detection": "detector"}.get(self.task, "classifier")
+
 
 def is_run(path: Path) -> bool:
     return (path / RUN_FILE).is_file()

@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError, model_validator
 from kdcache.config import MAX_VIEWS, RecipeName
 from kdcache.disk import is_scratch
 from kdcache.errors import DamagedCacheError, KdcacheError, damaged
-from kdcache.specs import Canvas, Form, Layout, Preprocessing, PresetName, Spec, TaskName
+from kdcache.specs import Canvas, Form, Layout, Preprocessing, Spec, TaskName
 from kdcache.store.files import Files, digest
 
 FORMAT = 1
@@ -148,7 +148,7 @@ class Manifest(Spec):
     recipe: RecipeName | None
     teacher: TeacherInfo
     preprocessing: Preprocessing
-    augment: PresetName
+    augment: str
     seed: int
     renderer: int
     canvas: Canvas

@@ -10,7 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kdcache.data.pool import Planes
+from kdcache.inputs.image.views import parameters
+from kdcache.inputs.image.views.draw import partner_shares
+from kdcache.inputs.image.views.geometry import cut_boxes, cut_masks
+from kdcache.inputs.image.views.render import render
+from kdcache.inputs.pool import Planes
 from kdcache.specs import BOXES, IGNORED_PIXEL, MASKS, PIXELS, UNLABELLED, Preprocessing
 from kdcache.store.arrays import Array
 from kdcache.stream.batch import Batch
@@ -18,10 +22,6 @@ from kdcache.stream.encodings import Parts
 from kdcache.stream.order import WHOLE, Share, batch_edges
 from kdcache.threads import prefetch
 from kdcache.transfer import to_device
-from kdcache.views import parameters
-from kdcache.views.draw import partner_shares
-from kdcache.views.geometry import cut_boxes, cut_masks
-from kdcache.views.render import render
 
 # Small batches are gathered and rendered several at a time, which spreads Python's overhead.
 SLAB_BYTES = 8 << 20

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from kdcache.config import Location
-from kdcache.data.opening import CODE_KINDS, open_source
-from kdcache.data.pool import Decoder
-from kdcache.data.source import Source
 from kdcache.errors import KdcacheError, some
+from kdcache.inputs.image.sources.opening import CODE_KINDS, open_source
+from kdcache.inputs.image.views.draw import partner_offsets
+from kdcache.inputs.image.witness import check_renderer
+from kdcache.inputs.pool import Decoder
+from kdcache.inputs.source import Source
 from kdcache.specs import PIXELS
 from kdcache.store.arrays import Array, check_part_metadata
 from kdcache.store.manifest import VIEWS, ArraySpec
 from kdcache.store.reader import Reader
 from kdcache.store.table import SampleTable
-from kdcache.stream.witness import check_renderer
-from kdcache.views.draw import partner_offsets
 
 _TAKE_IN = "Run build-cache again to take in the change; it needs no teacher pass."
 
@@ -38,6 +38,10 @@ class Cache:
     def open(location: Location, data: Any = None, local_copy: int = 0) -> "Cache":
         return Cache(*Reader.open(location, local_copy), data)
 
+    @property
+    def _labels(self) -> Any:
+        return {"segmentation": "masks", "detection": "boxes"}.get(self.manifest.task, "class")
+
     def __str__(self) -> str:
         return str(self.reader.files)
 
@@ -52,7 +56,7 @@ class Cache:
     @cached_property
     def source(self) -> Source:
         if self._data is not None:
-            return open_source(self._data, self.manifest.task)
+            return open_source(self._data, self._labels)
         info = self.manifest.data
         if info.kind in CODE_KINDS:
             raise KdcacheError(
@@ -64,7 +68,7 @@ class Cache:
             places.append(str(Path(str(self), info.relative_location)))
         place = next((place for place in places if Path(place).exists()), info.location)
         try:
-            return open_source(place, self.manifest.task, run_code=False)
+            return open_source(place, self._labels, run_code=False)
         except KdcacheError:
             raise KdcacheError(
                 f"The images of {self} were in {info.location}, which is missing. Give their new "

@@ -6,10 +6,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from kdcache.data.pool import Pool
+from kdcache.inputs.image.views.draw import Augment, draw, partner_offsets
+from kdcache.inputs.pool import Pool
 from kdcache.store.arrays import Array
 from kdcache.stream.base import Slab, Stream, with_partners
-from kdcache.views.draw import Preset, draw, partner_offsets
 
 
 def relative_aspects(sizes: Array, view_size: tuple[int, int]) -> Array:
@@ -19,7 +19,7 @@ def relative_aspects(sizes: Array, view_size: tuple[int, int]) -> Array:
 @dataclass(kw_only=True)
 class FreshStream(Stream):
     pool: Pool
-    preset: Preset
+    preset: Augment
     sizes: Array
 
     def rows(self, epoch: int) -> int:

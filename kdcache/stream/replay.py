@@ -10,8 +10,10 @@ import numpy as np
 import torch
 
 from kdcache.config import DEFAULT_MEMORY
-from kdcache.data.pool import Pool
 from kdcache.errors import KdcacheError
+from kdcache.inputs.image.views.draw import parse_augment, partner_offsets
+from kdcache.inputs.image.views.parameters import MIX_GROUP
+from kdcache.inputs.pool import Pool
 from kdcache.specs import PIXELS
 from kdcache.store.arrays import Array
 from kdcache.store.files import RemoteFiles
@@ -25,8 +27,6 @@ from kdcache.stream.encodings import encoding_of
 from kdcache.stream.order import Window, windows
 from kdcache.threads import map_in_threads, prefetch
 from kdcache.transfer import to_device
-from kdcache.views.draw import PRESETS, partner_offsets
-from kdcache.views.parameters import MIX_GROUP
 
 # Shares of the memory budget. Up to three windows exist at once; decoded images get a half.
 _WINDOW_SHARE = 1 / 8
@@ -71,7 +71,7 @@ class ReplayStream(Stream):
             self._usable &= ~self.excluded[cache.samples_by_slot]
         if not self._usable.any():
             raise KdcacheError(f"{cache} has no images left to serve. Run build-cache again.")
-        self._mixes = PRESETS[cache.manifest.augment].strong
+        self._mixes = parse_augment(cache.manifest.augment).mixes
         self._served: dict[int, Array] = {}
         self._plan_windows()
         self._pool = None

@@ -11,7 +11,8 @@ from kdcache import losses
 from kdcache.config import RecipeName
 from kdcache.errors import KdcacheError
 from kdcache.models.taps import Layer, Layers, first_tensor, fixed_images
-from kdcache.specs import Layout, Preprocessing, PresetName, TaskName
+from kdcache.reading import LabelKind
+from kdcache.specs import Layout, ModelKind, Preprocessing, TaskName
 from kdcache.stream.batch import Batch
 
 Scores = dict[str, Any]
@@ -32,12 +33,14 @@ class Task(ABC):
     recipe: ClassVar[RecipeName]
     metric: ClassVar[str]  # the score that ranks checkpoints and runs
     temperature: ClassVar[float] = 4.0
+    labels: ClassVar[LabelKind] = "class"
+    model_kind: ClassVar[ModelKind] = "classifier"
     is_dense: ClassVar[bool] = False  # whether labels have a place in the image
     output_name: ClassVar[str] = "logits"
     logits_rank: ClassVar[int] = 2
     logits_layout: ClassVar[str] = "vector"
 
-    def check_augment(self, preset: PresetName) -> None:
+    def check_augment(self, preset: str) -> None:
         if self.is_dense and preset == "strong":
             raise KdcacheError(
                 f"The labels of {self.name} cannot follow the warps, erasing and mixing of "

@@ -76,6 +76,8 @@ class Detection(Task):
     recipe = "detection"
     metric = "map"
     temperature = 1.0
+    labels = "boxes"
+    model_kind = "detector"
     is_dense = True
     logits_rank = 3
     logits_layout = "tokens"

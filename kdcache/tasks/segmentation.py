@@ -28,6 +28,8 @@ class Segmentation(Task):
     recipe = "classification"  # the layer losses of "segmentation" can swamp a small student
     metric = "miou"
     temperature = 1.0
+    labels = "masks"
+    model_kind = "segmenter"
     is_dense = True
     logits_rank = 4
     logits_layout = "chw"

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from kdcache.config import DemoOptions, Location
-from kdcache.data.datasets import DEMO_PARTS
 from kdcache.errors import KdcacheError
+from kdcache.inputs.image.sources.datasets import DEMO_PARTS
 from kdcache.progress import say
 from kdcache.workflows.build import build_cache
 from kdcache.workflows.distill import distill

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from kdcache.config import MAX_EPOCHS_PER_VIEW, DistillOptions, Location
-from kdcache.data.opening import open_source
-from kdcache.data.scan import is_held_out
 from kdcache.errors import KdcacheError
+from kdcache.inputs.image.sources.opening import open_source
+from kdcache.inputs.scan import is_held_out
 from kdcache.models.loading import choose_preprocessing, load_student
 from kdcache.models.model import Model
 from kdcache.models.placement import Placement
@@ -162,7 +162,7 @@ def _load_student(
     natural = (round(teacher.size[0] * scale), round(teacher.size[1] * scale))
     model = load_student(
         spec,
-        task.name,
+        task.model_kind,
         len(cache.manifest.classes),
         lambda: (canvas.channels, natural),
         options.image_size,
@@ -225,7 +225,7 @@ def _validation(
         return inputs.cached_images(cache, held).stream(memory=memory, **shared)
     recorded = (manifest.statistics.get("validation") or {}).get("location")
     if val is None and recorded and Path(recorded).exists():
-        val = open_source(recorded, task.name, run_code=False)
+        val = open_source(recorded, task.labels, run_code=False)
     has_own_split = bool(manifest.data.classes) and not cache.embeds_images
     source = inputs.validation_source(val, cache.source if has_own_split else None, task)
     if source is None:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from kdcache.config import EvaluateOptions, Location
-from kdcache.data.opening import open_held_out
+from kdcache.inputs.image.sources.opening import open_held_out
 from kdcache.models.weights import load_tensors
 from kdcache.store.files import digest
 from kdcache.tasks.classification import joined
@@ -22,7 +22,7 @@ def evaluate(run: Location, data: Any, *, model: Any = None, **options: Any) -> 
     student = Student(run, model, settings)
     task, info = student.task, student.info
     images = validation_images(
-        open_held_out(data, task.name), task, info.classes, settings.skip_unreadable
+        open_held_out(data, task.labels), task, info.classes, settings.skip_unreadable
     )
     with join_world(student.placement.device) as world:
         validation = Validation(

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from kdcache.config import ExportOptions, Location
-from kdcache.data.opening import open_held_out, open_source
-from kdcache.data.scan import scan
 from kdcache.disk import write_atomically
 from kdcache.errors import KdcacheError, unknown
+from kdcache.inputs.image.sources.opening import open_held_out, open_source
+from kdcache.inputs.scan import scan
 from kdcache.models.loading import load_run
 from kdcache.models.onnx_files import OnnxModel, Outputs, quantize_onnx, write_onnx
 from kdcache.models.placement import move
@@ -115,7 +115,7 @@ def _training_views(student: Student, options: ExportOptions, data: Any) -> Stre
         return ReplayStream.of(Cache.open(location, data), names=[], **settings)
     if data is None:
         raise KdcacheError("This run has no cache to calibrate on. Give --from-cache or --data.")
-    source = open_source(data, info.task)
+    source = open_source(data, student.task.labels)
     images = (
         validation_images(source, student.task, info.classes, False)
         if source.listing.classes
@@ -137,12 +137,12 @@ def _cost(
     task, classes = student.task, student.info.classes
     if val is None and (own := json.loads((student.folder / CONFIG).read_bytes()).get("val")):
         try:
-            val = open_source(own, task.name, run_code=False)
+            val = open_source(own, task.labels, run_code=False)
         except KdcacheError:  # it has moved, or came from code; the result says what was used
             val = None
     batches, measured_on = _first(views, _SCORED_BATCHES, epoch=1), "training views"
     if val is not None:
-        images = validation_images(open_held_out(val, task.name), task, classes, False)
+        images = validation_images(open_held_out(val, task.labels), task, classes, False)
         batches, measured_on = _first(student.stream(images), None), str(images.source)
     observed: tuple[list[Any], list[Any]] = ([], [])
     agreements = []

@@ -8,18 +8,18 @@ import numpy as np
 import torch
 
 from kdcache.config import BatchOptions
-from kdcache.data.opening import CODE_KINDS, open_held_out
-from kdcache.data.pool import Decoder, Pool
-from kdcache.data.scan import Samples, scan
-from kdcache.data.source import Source
 from kdcache.errors import KdcacheError, some
+from kdcache.inputs.image.sources.opening import CODE_KINDS, open_held_out
+from kdcache.inputs.image.views.draw import parse_augment, plain_canvas
+from kdcache.inputs.pool import Decoder, Pool
+from kdcache.inputs.scan import Samples, scan
+from kdcache.inputs.source import Source
 from kdcache.models.classes import match_names, numbered
 from kdcache.models.model import Model
 from kdcache.specs import Canvas, Preprocessing
 from kdcache.stream.cache import Cache
 from kdcache.stream.fresh import FreshStream
 from kdcache.tasks.base import Task
-from kdcache.views.draw import PRESETS, plain_canvas
 
 _USUAL_SIDE = 224
 
@@ -43,7 +43,7 @@ class Images:
         samples = self.samples
         canvas = canvas or plain_canvas(preprocessing)
         decoder = Decoder(self.source, samples.keys, samples.hashes, samples.sizes, canvas)
-        defaults: dict[str, Any] = {"preset": PRESETS["none"], "seed": None}
+        defaults: dict[str, Any] = {"preset": parse_augment("none"), "seed": None}
         return FreshStream(
             pool=Pool(decoder, memory, settings["device"]),
             preprocessing=preprocessing,
@@ -65,7 +65,7 @@ def cached_images(cache: Cache, chosen: np.ndarray[Any, Any]) -> Images:
 def validation_source(val: Any, training: Source | None, task: Task) -> Source | None:
     """What the user named, or else the training data's own labelled validation split."""
     if val is not None:
-        return open_held_out(val, task.name)
+        return open_held_out(val, task.labels)
     own = training.validation() if training else None
     return own if own and own.listing.classes else None
 

@@ -15,13 +15,13 @@ def layers(model: Any, **options: Any) -> dict[str, Any]:
     task, size = TASKS[settings.task], settings.image_size
     if settings.weights:
         loaded = load_teacher(
-            model, task.name, None, lambda: _EXAMPLE_SHAPE, size, settings.weights
+            model, task.model_kind, None, lambda: _EXAMPLE_SHAPE, size, settings.weights
         )
     else:  # untrained, so that nothing is downloaded
         classes = (
             None if str(model).startswith(("timm:", "torchvision:", "hf:")) else _EXAMPLE_CLASSES
         )
-        loaded = load_student(model, task.name, classes, lambda: _EXAMPLE_SHAPE, size)
+        loaded = load_student(model, task.model_kind, classes, lambda: _EXAMPLE_SHAPE, size)
     known = loaded.preprocessing
     size = size or (known.size if known else loaded.architecture.size) or _USUAL_SIZE
     preprocessing = choose_preprocessing(loaded, size, ((0.0,) * 3, (1.0,) * 3), None)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from kdcache.config import Location, RunOptions
-from kdcache.data.folder import ImageList, find_images
-from kdcache.data.scan import scan
+from kdcache.inputs.image.sources.folder import ImageList, find_images
+from kdcache.inputs.scan import scan
 from kdcache.models.loading import load_run
 from kdcache.models.placement import Placement, evaluating, laid_out, place
 from kdcache.stream.fresh import FreshStream

@@ -14,9 +14,10 @@ import numpy as np
 from torch import nn
 
 from kdcache.config import DistillOptions, Location, SweepOptions
-from kdcache.data.scan import is_held_out
 from kdcache.disk import is_scratch, write_atomically
 from kdcache.errors import KdcacheError
+from kdcache.inputs.image.views.draw import parse_augment
+from kdcache.inputs.scan import is_held_out
 from kdcache.models.placement import Placement
 from kdcache.models.runs import is_run, read_run
 from kdcache.progress import say
@@ -25,7 +26,6 @@ from kdcache.store.files import digest
 from kdcache.stream.cache import Cache
 from kdcache.training.run_folder import METRICS
 from kdcache.training.world import World, join_world
-from kdcache.views.draw import PRESETS
 from kdcache.workflows.distill import plan_distillation
 from kdcache.workflows.evaluate import weak_teacher_note
 from kdcache.workflows.fitting import Job, fit
@@ -206,7 +206,7 @@ class _Sweep:
             job.stream.preprocessing,
             job.options.memory // 2,
             cache.manifest.canvas,
-            preset=PRESETS[cache.manifest.augment],
+            preset=parse_augment(cache.manifest.augment),
             seed=job.options.seed,
             batch_size=job.stream.batch_size,
             device=job.stream.device,

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from kdcache.config import Location, TrainOptions
-from kdcache.data.opening import open_source
-from kdcache.data.pool import Decoder
-from kdcache.data.scan import is_held_out, scan
 from kdcache.errors import KdcacheError
+from kdcache.inputs.image.sources.opening import open_source
+from kdcache.inputs.image.views.draw import choose_canvas, parse_augment
+from kdcache.inputs.pool import Decoder
+from kdcache.inputs.scan import is_held_out, scan
 from kdcache.losses.catalogue import LOSSES, Term
 from kdcache.models.loading import choose_preprocessing, load_student
 from kdcache.models.placement import Placement
@@ -23,7 +24,6 @@ from kdcache.training.objective import Objective
 from kdcache.training.run_folder import check_free
 from kdcache.training.terms import Supply
 from kdcache.training.world import join_world
-from kdcache.views.draw import PRESETS, choose_canvas
 from kdcache.workflows import inputs
 from kdcache.workflows.fitting import Job, check_head, fit, with_defaults
 from kdcache.workflows.inputs import Images
@@ -47,7 +47,7 @@ def train(
 
 def _plan(spec: Any, data: Any, val: Any, options: TrainOptions, placement: Placement) -> Job:
     task = TASKS[options.task or "classification"]
-    source = open_source(data, task.name)
+    source = open_source(data, task.labels, options.reading)
     augment = options.augment or source.default_augment
     task.check_augment(augment)
     samples = scan(source, options.skip_unreadable)
@@ -70,7 +70,7 @@ def _plan(spec: Any, data: Any, val: Any, options: TrainOptions, placement: Plac
     natural = inputs.natural_size(samples, task)
     model = load_student(
         spec,
-        task.name,
+        task.model_kind,
         len(classes),
         lambda: (samples.channels, natural),
         options.image_size,
@@ -93,7 +93,7 @@ def _plan(spec: Any, data: Any, val: Any, options: TrainOptions, placement: Plac
     supply = Supply(layers, True, True, "there is no teacher", False, {}, None)
     terms = [Term("ce", LOSSES["ce"], weight=1.0)]
     shared: dict[str, Any] = {"batch_size": options.batch_size, "device": placement.device}
-    canvas = choose_canvas(PRESETS[augment], preprocessing, samples.largest_size)
+    canvas = choose_canvas(parse_augment(augment), preprocessing, samples.largest_size)
     return Job(
         model=model,
         task=task,
@@ -103,7 +103,7 @@ def _plan(spec: Any, data: Any, val: Any, options: TrainOptions, placement: Plac
             preprocessing,
             options.memory * 3 // 4,
             canvas,
-            preset=PRESETS[augment],
+            preset=parse_augment(augment),
             seed=options.seed,
             **shared,
         ),

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from kdcache.build.teacher import Teacher
+from kdcache.build.work import is_fitted
 from kdcache.config import Location, VerifyOptions
-from kdcache.data.images import UnreadableError, content_hash
-from kdcache.data.opening import CODE_KINDS
 from kdcache.errors import DamagedCacheError, KdcacheError, damaged
+from kdcache.inputs.image.decoding import UnreadableError, content_hash
+from kdcache.inputs.image.sources.opening import CODE_KINDS
 from kdcache.models.loading import load_teacher
 from kdcache.models.placement import Placement, borrowed
 from kdcache.progress import progress, say
@@ -22,8 +24,6 @@ from kdcache.stream.encodings import encoding_of
 from kdcache.stream.replay import ReplayStream
 from kdcache.tasks import TASKS
 from kdcache.threads import map_in_threads
-from kdcache.workflows.build.teacher import Teacher
-from kdcache.workflows.build.work import is_fitted
 
 _MOST_NAMED = 50
 _BATCH, _IMAGES_AT_ONCE = 8, 256
@@ -131,7 +131,7 @@ def _rerun(cache: Cache, spec: Any, options: VerifyOptions) -> dict[str, Any]:
     )
     shape = (preprocessing.channels, preprocessing.size)
     model = load_teacher(
-        spec, task.name, classes, lambda: shape, preprocessing.size, options.weights
+        spec, task.model_kind, classes, lambda: shape, preprocessing.size, options.weights
     )
     names = [
         n

@@ -11,9 +11,9 @@ from PIL import Image
 import kdcache
 from kdcache import KdcacheError
 from kdcache.config import BuildOptions
-from kdcache.data.images import UnreadableError, measure, to_canvas
-from kdcache.data.opening import open_source
-from kdcache.data.scan import scan
+from kdcache.inputs.image.decoding import UnreadableError, measure, to_canvas
+from kdcache.inputs.image.sources.opening import open_source
+from kdcache.inputs.scan import scan
 from kdcache.specs import Canvas
 from tests.support import CLASSES, build, make_images
 

@@ -7,7 +7,6 @@ import kdcache
 from kdcache import KdcacheError
 from kdcache.models import builtins
 from kdcache.models.classes import imagenet_names, match_names
-from kdcache.models.narrow_norm import NarrowBatchNorm
 from tests import zoo
 from tests.support import TEACHER, assert_matches_teacher, build, make_images
 
@@ -169,18 +168,3 @@ def test_hub_teachers_match_labels_by_wordnet_id(tmp_path, name):
         999,
     ]
     assert kdcache.verify(tmp_path / "cache", name)["largest_difference"] < 1e-3
-
-
-@pytest.mark.parametrize("shape", [(5, 8, 6, 7), (1, 3, 2, 1), (4, 24, 1, 5)])
-def test_narrow_batch_norm_equals_torchs(shape):
-    torch.manual_seed(0)
-    maps = (torch.randn(shape) * 2 + 10).contiguous(memory_format=torch.channels_last)
-    upstream, weight = torch.randn(shape), torch.randn(shape[1])
-    results = []
-    for norm in (NarrowBatchNorm(shape[1]), torch.nn.BatchNorm2d(shape[1])):
-        norm.weight.data, norm.bias.data = weight, weight.flip(0)
-        output = norm(maps.requires_grad_())
-        gradients = torch.autograd.grad(output, [maps, *norm.parameters()], upstream)
-        results.append([output, *gradients, *norm.buffers()])
-    assert results[0][0].grad_fn.name() != results[1][0].grad_fn.name()
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 import kdcache
 from kdcache import CachedDataset, KdcacheError
-from kdcache.stream import witness
+from kdcache.inputs.image import witness
 from tests import zoo
 from tests.support import assert_matches_teacher, assert_same_rows, build, rows_of
 

@@ -4,11 +4,11 @@ import torch
 from PIL import Image
 
 import kdcache
+from kdcache.inputs.image.views import geometry
+from kdcache.inputs.image.views import parameters as p
+from kdcache.inputs.image.views.draw import draw, parse_augment, partner_offsets, partner_shares
+from kdcache.inputs.image.views.render import render
 from kdcache.specs import Canvas, Preprocessing
-from kdcache.views import geometry
-from kdcache.views import parameters as p
-from kdcache.views.draw import PRESETS, draw, partner_offsets, partner_shares
-from kdcache.views.render import render
 from tests.support import build
 
 
@@ -20,7 +20,10 @@ def drawn(preset, canvas, count=24):
     rng = np.random.default_rng(0)
     pixels = torch.from_numpy(rng.integers(0, 256, (count, *canvas, 3), dtype=np.uint8))
     return pixels, draw(
-        PRESETS[preset], rng, Canvas(size=canvas, channels=3, crop_fraction=None), np.ones(count)
+        parse_augment(preset),
+        rng,
+        Canvas(size=canvas, channels=3, crop_fraction=None),
+        np.ones(count),
     )
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import kdcache
-from kdcache.data.scan import is_held_out
+from kdcache.inputs.scan import is_held_out
 from kdcache.stream.cache import Cache
 from tests.support import ZOO, build, make_images, rows_of
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from kdcache.data.images import Array, UnreadableError, to_8_bit
-from kdcache.data.source import Listing, Source
 from kdcache.errors import KdcacheError, reason
+from kdcache.inputs.image.decoding import Array, UnreadableError, to_8_bit
+from kdcache.inputs.source import Listing, Source
 from kdcache.specs import UNLABELLED, PresetName
 
 KNOWN: dict[str, tuple[str, PresetName]] = {

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kdcache.inputs.image.views import parameters as p
+from kdcache.inputs.image.views.draw import Array
 from kdcache.specs import IGNORED_PIXEL, UNLABELLED
 from kdcache.transfer import to_device
-from kdcache.views import parameters as p
-from kdcache.views.draw import Array
 
 # On the CPU, above this side, resizing images one by one in 8 bits beats batched matrix products.
 _LARGE_SIDE = 72

@@ -5,15 +5,15 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from kdcache.data.source import Source
+from kdcache.build.plan import Plan
+from kdcache.build.rows import Rows
 from kdcache.errors import KdcacheError
+from kdcache.inputs.source import Source
 from kdcache.store.commits import Commit, unit_key, write_commit
 from kdcache.store.files import Files
 from kdcache.store.manifest import LOGITS, Manifest
 from kdcache.store.writer import UnitWriter
 from kdcache.threads import drain
-from kdcache.workflows.build.plan import Plan
-from kdcache.workflows.build.rows import Rows
 
 _BATCHES_WAITING = 8
 _FLOAT_COPIES = 4  # of an output, between the teacher's layer and its encoding

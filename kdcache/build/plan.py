@@ -6,11 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from kdcache.build import labels
+from kdcache.build.teacher import Feature, Teacher
 from kdcache.config import BuildOptions, read_text
-from kdcache.data.pool import Decoder
-from kdcache.data.scan import Samples
-from kdcache.data.source import Source
 from kdcache.errors import KdcacheError
+from kdcache.inputs.image.views.draw import choose_canvas, parse_augment
+from kdcache.inputs.image.views.parameters import MIX_GROUP
+from kdcache.inputs.image.views.render import RENDERER_VERSION
+from kdcache.inputs.image.witness import check_renderer, make_witnesses
+from kdcache.inputs.pool import Decoder
+from kdcache.inputs.scan import Samples
+from kdcache.inputs.source import Source
 from kdcache.models.classes import numbered
 from kdcache.progress import say
 from kdcache.specs import PIXELS, Canvas
@@ -28,13 +34,7 @@ from kdcache.store.manifest import (
 )
 from kdcache.store.table import SampleTable
 from kdcache.stream.encodings import make_encoding
-from kdcache.stream.witness import check_renderer, make_witnesses
-from kdcache.views.draw import PRESETS, choose_canvas
-from kdcache.views.parameters import MIX_GROUP
-from kdcache.views.render import RENDERER_VERSION
 from kdcache.workflows import inputs
-from kdcache.workflows.build import labels
-from kdcache.workflows.build.teacher import Feature, Teacher
 
 DEFAULT_VIEWS = 8
 _BLOCKS_WANTED = 16
@@ -185,7 +185,7 @@ class Planner:
         preprocessing = self.teacher.preprocessing
         fraction = inputs.crop_fraction(self.teacher.model, preprocessing.size, samples, self.task)
         preprocessing = preprocessing.model_copy(update={"crop_fraction": fraction})
-        canvas = choose_canvas(PRESETS[self.augment], preprocessing, samples.largest_size)
+        canvas = choose_canvas(parse_augment(self.augment), preprocessing, samples.largest_size)
         block_size = _block_size(len(samples), canvas, options.memory)
         if previous:
             preprocessing, canvas, block_size = (
@@ -277,7 +277,7 @@ class Planner:
         self, kept: dict[str, ArraySpec], decoder: Decoder, table: SampleTable, block_size: int
     ) -> dict[str, ArraySpec]:
         options = self.options
-        width = (PRESETS[self.augment].width,)
+        width = (parse_augment(self.augment).width,)
         parts = {"values": Part(dtype="float32", shape=width)}
         wanted = {VIEWS: ArraySpec.plan(VIEWS, "fp32", parts, block_size, shape=width)}
         if self.stores_logits and options.logits != "none":

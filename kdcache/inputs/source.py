@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kdcache.data.images import MAX_FILE_BYTES, Array, Content, UnreadableError
+from kdcache.inputs.image.decoding import MAX_FILE_BYTES, Array, Content, UnreadableError
 from kdcache.specs import UNLABELLED, PresetName
 
 

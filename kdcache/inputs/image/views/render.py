@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kdcache.inputs.image.views import parameters as p
+from kdcache.inputs.image.views.draw import Array, partner_offsets
+from kdcache.inputs.image.views.geometry import cut_pixels, send
 from kdcache.specs import Preprocessing
-from kdcache.views import parameters as p
-from kdcache.views.draw import Array, partner_offsets
-from kdcache.views.geometry import cut_pixels, send
 
 RENDERER_VERSION = 1
 _MID_GREY = 127.5

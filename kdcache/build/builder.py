@@ -10,10 +10,20 @@ from typing import Any
 
 import torch
 
+from kdcache.build import statistics
+from kdcache.build.labels import check_accuracy
+from kdcache.build.plan import Plan, Planner, inherit
+from kdcache.build.probe import HEADS, Probe, fit_probe, folds_of, probe_rows
+from kdcache.build.rows import RowMaker, Rows
+from kdcache.build.scoring import EMBEDDINGS, PREDICTIONS, score_teacher
+from kdcache.build.sink import Sink, bytes_in_flight
+from kdcache.build.teacher import Teacher, teacher_preprocessing
+from kdcache.build.trial import Trial
+from kdcache.build.work import BlockWork, find_work
 from kdcache.config import BuildOptions
-from kdcache.data.opening import open_source
-from kdcache.data.scan import Samples, scan
 from kdcache.errors import KdcacheError
+from kdcache.inputs.image.sources.opening import open_source
+from kdcache.inputs.scan import Samples, scan
 from kdcache.models.loading import load_teacher
 from kdcache.models.placement import Placement, borrowed
 from kdcache.progress import format_bytes, format_seconds, progress, say
@@ -29,16 +39,6 @@ from kdcache.stream.cache import Cache
 from kdcache.tasks import TASKS
 from kdcache.training.world import World
 from kdcache.workflows import inputs
-from kdcache.workflows.build import statistics
-from kdcache.workflows.build.labels import check_accuracy
-from kdcache.workflows.build.plan import Plan, Planner, inherit
-from kdcache.workflows.build.probe import HEADS, Probe, fit_probe, folds_of, probe_rows
-from kdcache.workflows.build.rows import RowMaker, Rows
-from kdcache.workflows.build.scoring import EMBEDDINGS, PREDICTIONS, score_teacher
-from kdcache.workflows.build.sink import Sink, bytes_in_flight
-from kdcache.workflows.build.teacher import Teacher, teacher_preprocessing
-from kdcache.workflows.build.trial import Trial
-from kdcache.workflows.build.work import BlockWork, find_work
 from kdcache.workflows.inspect import summarise
 
 
@@ -56,7 +56,7 @@ class Builder:
         self.previous = find_manifest(files)
         self.options = inherit(options, self.previous)
         self.task = TASKS[self.options.task or "classification"]
-        self.source = open_source(data, self.task.name)
+        self.source = open_source(data, self.task.labels, self.options.reading)
         self.columns = self._stored_columns()
         self.old_table = SampleTable.from_columns(self.columns) if self.columns else SampleTable()
         self.rows_computed = 0
@@ -102,7 +102,12 @@ class Builder:
         if self.previous and self.previous.head == "teacher" and self.previous.data.classes:
             classes = len(self.previous.classes)
         model = load_teacher(
-            spec, self.task.name, classes, self._data_shape, options.image_size, options.weights
+            spec,
+            self.task.model_kind,
+            classes,
+            self._data_shape,
+            options.image_size,
+            options.weights,
         )
         with borrowed(model.module):
             teacher = Teacher(

@@ -5,8 +5,8 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from kdcache.data.images import EXTENSIONS
-from kdcache.data.source import FileSource, Listing, read_file
+from kdcache.inputs.image.decoding import EXTENSIONS
+from kdcache.inputs.source import FileSource, Listing, read_file
 from kdcache.progress import say
 
 TRAIN_NAMES = ("train", "training")

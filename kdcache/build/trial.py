@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from kdcache.data.source import Source
+from kdcache.build.labels import MIN_ROWS_TO_JUDGE
+from kdcache.build.plan import Plan
+from kdcache.build.rows import Rows
+from kdcache.build.sink import check_values
+from kdcache.build.work import BlockWork, is_fitted
+from kdcache.inputs.source import Source
 from kdcache.store import arrays
 from kdcache.store.arrays import Array
 from kdcache.store.columns import encode_column
 from kdcache.store.manifest import ArraySpec, seal
-from kdcache.workflows.build.labels import MIN_ROWS_TO_JUDGE
-from kdcache.workflows.build.plan import Plan
-from kdcache.workflows.build.rows import Rows
-from kdcache.workflows.build.sink import check_values
-from kdcache.workflows.build.work import BlockWork, is_fitted
 
 _ROWS_TO_SIZE, _ROWS_TO_JUDGE, _MOST_ROWS = 32, 256, 2048
 _SECONDS_TO_SIZE = 1.0

@@ -9,9 +9,14 @@ import torch
 from torch import Tensor
 
 from kdcache import losses
-from kdcache.data.pool import Decoder, Planes, Pool
-from kdcache.data.source import Source
+from kdcache.build.plan import Plan
+from kdcache.build.teacher import Teacher
+from kdcache.build.work import BlockWork
 from kdcache.errors import KdcacheError
+from kdcache.inputs.image.views.draw import draw, parse_augment, partner_offsets
+from kdcache.inputs.image.views.render import render
+from kdcache.inputs.pool import Decoder, Planes, Pool
+from kdcache.inputs.source import Source
 from kdcache.specs import PIXELS
 from kdcache.store.arrays import Array
 from kdcache.store.files import Files
@@ -23,11 +28,6 @@ from kdcache.stream.encodings import Parts, encoding_of
 from kdcache.stream.fresh import relative_aspects
 from kdcache.threads import prefetch
 from kdcache.transfer import to_device
-from kdcache.views.draw import PRESETS, draw, partner_offsets
-from kdcache.views.render import render
-from kdcache.workflows.build.plan import Plan
-from kdcache.workflows.build.teacher import Teacher
-from kdcache.workflows.build.work import BlockWork
 
 _BATCHES_AHEAD = 3
 _ROWS_MEASURED = 16
@@ -177,7 +177,7 @@ class RowMaker:
         sizes = self._plan.table.sizes[self._samples[block, live]]
         rng = np.random.default_rng([manifest.seed, block, view, 1])
         aspects = relative_aspects(sizes, manifest.preprocessing.size)
-        return draw(PRESETS[manifest.augment], rng, manifest.canvas, aspects, live)
+        return draw(parse_augment(manifest.augment), rng, manifest.canvas, aspects, live)
 
     def _run_teacher(self, item: _Input) -> None:
         assert item.planes is not None and item.parameters is not None

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 
 from kdcache.errors import KdcacheError
+from kdcache.inputs.image.views.draw import draw, parse_augment, partner_offsets
+from kdcache.inputs.image.views.render import RENDERER_VERSION, render
 from kdcache.specs import Preprocessing
 from kdcache.store.arrays import Array
 from kdcache.store.manifest import Manifest, Witness
 from kdcache.store.table import SampleTable
 from kdcache.stream.base import with_partners
 from kdcache.stream.fresh import relative_aspects
-from kdcache.views.draw import PRESETS, draw, partner_offsets
-from kdcache.views.render import RENDERER_VERSION, render
 
 _WITNESSES = 4
 _GRID = 8
@@ -37,7 +37,7 @@ def make_witnesses(manifest: Manifest, table: SampleTable, canvases: CanvasesOf)
     live = np.flatnonzero(table.live)
     samples = live[np.argsort(table.slots[live])[:_WITNESSES]]
     aspects = relative_aspects(table.sizes[samples], manifest.preprocessing.size)
-    rows = draw(PRESETS[manifest.augment], np.random.default_rng(0), manifest.canvas, aspects)
+    rows = draw(parse_augment(manifest.augment), np.random.default_rng(0), manifest.canvas, aspects)
     pairs = np.stack([samples, samples[np.arange(len(samples)) + partner_offsets(rows)]], axis=1)
     return [
         Witness(

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kdcache.data.opening import CODE_KINDS
 from kdcache.errors import KdcacheError, some
+from kdcache.inputs.image.sources.opening import CODE_KINDS
 from kdcache.models.classes import match_names, numbered
 from kdcache.store.arrays import Array
 from kdcache.store.manifest import Manifest

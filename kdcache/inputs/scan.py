@@ -6,9 +6,15 @@ from typing import Literal
 
 import numpy as np
 
-from kdcache.data.images import Array, UnreadableError, are_worth_threads, content_hash, measure
-from kdcache.data.source import Source
 from kdcache.errors import KdcacheError
+from kdcache.inputs.image.decoding import (
+    Array,
+    UnreadableError,
+    are_worth_threads,
+    content_hash,
+    measure,
+)
+from kdcache.inputs.source import Source
 from kdcache.progress import progress, say
 from kdcache.threads import map_in_threads
 

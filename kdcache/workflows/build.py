@@ -3,12 +3,12 @@
 from contextlib import nullcontext
 from typing import Any
 
+from kdcache.build.builder import Builder
 from kdcache.config import BuildOptions, Location
 from kdcache.models.placement import Placement
 from kdcache.store.files import open_files
 from kdcache.store.manifest import find_manifest
 from kdcache.training.world import join_world
-from kdcache.workflows.build.builder import Builder
 
 
 def build_cache(

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kdcache.data.scan import is_held_out
+from kdcache.build.rows import Rows, encoding_errors
 from kdcache.errors import KdcacheError
+from kdcache.inputs.scan import is_held_out
 from kdcache.progress import progress
 from kdcache.store.arrays import Array
 from kdcache.store.manifest import LOGITS
@@ -18,7 +19,6 @@ from kdcache.store.table import EMPTY_SLOT
 from kdcache.stream.cache import Cache
 from kdcache.stream.encodings import encoding_of
 from kdcache.stream.replay import ReplayStream
-from kdcache.workflows.build.rows import Rows, encoding_errors
 
 HEADS = "probe"  # the column that keeps them
 FOLDS = 5

@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 
 from kdcache.config import read_text
-from kdcache.data.images import EXTENSIONS
-from kdcache.data.source import FileSource, Listing
 from kdcache.errors import KdcacheError
+from kdcache.inputs.image.decoding import EXTENSIONS
+from kdcache.inputs.source import FileSource, Listing
 
 _PATH_HEADER = re.compile(r"(image|img|file)?(path|name)|image|img|file")
 _LABEL_HEADER = re.compile(r"(label|class|category|target)(name|id|s)?")

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from kdcache.data.opening import CODE_KINDS
+from kdcache.build.probe import Probe
+from kdcache.build.teacher import Teacher
+from kdcache.inputs.image.sources.opening import CODE_KINDS
 from kdcache.store.arrays import Array
 from kdcache.store.files import digest
 from kdcache.store.manifest import LOGITS, Manifest
@@ -14,8 +16,6 @@ from kdcache.tasks import TASKS
 from kdcache.tasks.classification import joined
 from kdcache.training.validation import Validation
 from kdcache.training.world import World
-from kdcache.workflows.build.probe import Probe
-from kdcache.workflows.build.teacher import Teacher
 from kdcache.workflows.inputs import Images
 
 PREDICTIONS, EMBEDDINGS = "validation", "validation-embeddings"

@@ -5,18 +5,20 @@ from pathlib import Path
 from typing import Any
 
 from kdcache import usercode
-from kdcache.data.annotated import open_annotated
-from kdcache.data.csv_list import CsvSource
-from kdcache.data.datasets import DEMO_PARTS, KNOWN, ArraySource, DatasetSource
-from kdcache.data.folder import FolderSource
-from kdcache.data.source import Source
 from kdcache.errors import KdcacheError
-from kdcache.specs import TaskName
+from kdcache.inputs.image.sources.annotated import open_annotated
+from kdcache.inputs.image.sources.csv_list import CsvSource
+from kdcache.inputs.image.sources.datasets import DEMO_PARTS, KNOWN, ArraySource, DatasetSource
+from kdcache.inputs.image.sources.folder import FolderSource
+from kdcache.inputs.source import Source
+from kdcache.reading import LabelKind, Reading
 
 CODE_KINDS = ("factory", "object")
 
 
-def open_source(data: Any, task: TaskName = "classification", run_code: bool = True) -> Source:
+def open_source(
+    data: Any, labels: LabelKind = "class", reading: Reading | None = None, run_code: bool = True
+) -> Source:
     """`run_code` is False for a location that a cache or a run names, and the user did not."""
     if isinstance(data, Source):
         return data
@@ -25,8 +27,8 @@ def open_source(data: Any, task: TaskName = "classification", run_code: bool = T
     spec = os.fspath(data)
     path = Path(spec).expanduser().resolve()
     kind, colon, folder = spec.partition(":")
-    if task in ("segmentation", "detection"):
-        return open_annotated(path, task)
+    if labels in ("masks", "boxes"):
+        return open_annotated(path, labels)
     if path.is_dir():
         return FolderSource(path)
     if path.is_file():
@@ -44,7 +46,7 @@ def open_source(data: Any, task: TaskName = "classification", run_code: bool = T
     )
 
 
-def open_held_out(data: Any, task: TaskName) -> Source:
+def open_held_out(data: Any, labels: LabelKind, reading: Reading | None = None) -> Source:
     """The validation split of data that has one, or else all of it."""
-    source = open_source(data, task)
+    source = open_source(data, labels, reading)
     return source.validation() or source

@@ -7,9 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from kdcache.data.images import Array, UnreadableError, are_worth_threads, content_hash, to_canvas
-from kdcache.data.source import Source
 from kdcache.errors import KdcacheError
+from kdcache.inputs.image.decoding import (
+    Array,
+    UnreadableError,
+    are_worth_threads,
+    content_hash,
+    to_canvas,
+)
+from kdcache.inputs.source import Source
 from kdcache.specs import PIXELS, Canvas
 from kdcache.threads import core_count, map_in_threads
 from kdcache.transfer import to_device

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kdcache.inputs.image.views import parameters as p
 from kdcache.specs import Canvas, Preprocessing, PresetName
-from kdcache.views import parameters as p
 
 Array = NDArray[Any]
 # A crop is enlarged, so the canvas keeps more detail than the model's input has.
@@ -16,25 +16,33 @@ _CANVAS_MARGIN = 9 / 7
 
 
 @dataclass(frozen=True)
-class Preset:
+class Augment:
     shift: float = 0.0  # the largest shift, as a share of the side
     min_area: float | None = None  # of a random resized crop
     flip: bool = False
     strong: bool = False
 
     @property
+    def mixes(self) -> bool:
+        return self.strong
+
+    @property
     def width(self) -> int:
         return p.MIXED_WIDTH if self.strong else p.GEOMETRY_WIDTH
 
 
-PRESETS: dict[PresetName, Preset] = {
-    "none": Preset(),
-    "shift": Preset(shift=1 / 14),
-    "shift-flip": Preset(shift=1 / 8, flip=True),
-    "crop": Preset(min_area=0.6),
-    "imagenet": Preset(min_area=0.08, flip=True),
-    "strong": Preset(min_area=0.08, flip=True, strong=True),
+PRESETS: dict[PresetName, Augment] = {
+    "none": Augment(),
+    "shift": Augment(shift=1 / 14),
+    "shift-flip": Augment(shift=1 / 8, flip=True),
+    "crop": Augment(min_area=0.6),
+    "imagenet": Augment(min_area=0.08, flip=True),
+    "strong": Augment(min_area=0.08, flip=True, strong=True),
 }
+
+
+def parse_augment(text: str) -> Augment:
+    return {str(name): preset for name, preset in PRESETS.items()}[text]
 
 
 def plain_canvas(preprocessing: Preprocessing) -> Canvas:
@@ -46,7 +54,9 @@ def plain_canvas(preprocessing: Preprocessing) -> Canvas:
     )
 
 
-def choose_canvas(preset: Preset, preprocessing: Preprocessing, largest: tuple[int, int]) -> Canvas:
+def choose_canvas(
+    preset: Augment, preprocessing: Preprocessing, largest: tuple[int, int]
+) -> Canvas:
     """No larger than the largest image, since enlarging can wait for the renderer."""
     height, width = preprocessing.size
     canvas = plain_canvas(preprocessing)
@@ -62,7 +72,7 @@ def choose_canvas(preset: Preset, preprocessing: Preprocessing, largest: tuple[i
 
 
 def draw(
-    preset: Preset,
+    preset: Augment,
     rng: np.random.Generator,
     canvas: Canvas,
     aspects: Array,
@@ -84,7 +94,7 @@ def draw(
     return rows
 
 
-def _boxes(preset: Preset, rng: np.random.Generator, size: Array, aspects: Array) -> Array:
+def _boxes(preset: Augment, rng: np.random.Generator, size: Array, aspects: Array) -> Array:
     """Edges fall on whole pixels of the canvas."""
     count = len(aspects)
     if preset.min_area is None:

@@ -10,28 +10,29 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from kdcache.config import read_text
-from kdcache.data.folder import VALIDATION_NAMES, FolderSource, find_images
-from kdcache.data.images import Array, UnreadableError, measure, open_image
-from kdcache.data.source import FileSource, Listing, Source, read_file
 from kdcache.errors import KdcacheError, reason
+from kdcache.inputs.image.decoding import Array, UnreadableError, measure, open_image
+from kdcache.inputs.image.sources.folder import VALIDATION_NAMES, FolderSource, find_images
+from kdcache.inputs.source import FileSource, Listing, Source, read_file
 from kdcache.progress import say
-from kdcache.specs import BOXES, IGNORED_PIXEL, MASKS, UNLABELLED, TaskName
+from kdcache.reading import LabelKind
+from kdcache.specs import BOXES, IGNORED_PIXEL, MASKS, UNLABELLED
 
 BACKGROUND = "__background__"
 
 Box = tuple[float, float, float, float, str]  # left, top, right, bottom in [0, 1], and the class
 
 
-def open_annotated(path: Path, task: TaskName) -> Source:
-    if task == "segmentation" and path.is_dir():
+def open_annotated(path: Path, task: LabelKind) -> Source:
+    if task == "masks" and path.is_dir():
         return MaskSource(path)
-    if task == "detection" and path.is_file():
+    if task == "boxes" and path.is_file():
         return VocSource(path) if path.suffix == ".txt" else CocoSource(path)
-    if task == "detection" and (path / "Annotations").is_dir():
+    if task == "boxes" and (path / "Annotations").is_dir():
         return VocSource(path)
     needed = {
-        "segmentation": "a folder that holds images/ and masks/",
-        "detection": "a Pascal VOC folder (JPEGImages/ and Annotations/) or a COCO JSON file",
+        "masks": "a folder that holds images/ and masks/",
+        "boxes": "a Pascal VOC folder (JPEGImages/ and Annotations/) or a COCO JSON file",
     }
     raise KdcacheError(f"There is no {task} data at {path}. Give {needed[task]}.")
 

@@ -1,1 +1,0 @@
-"""Sources of images, and their fingerprints."""

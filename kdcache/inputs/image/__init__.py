@@ -1,0 +1,1 @@
+"""Images: their sources, decoding, views and replay checks."""

@@ -1,0 +1,1 @@
+"""One reader for each way of keeping images and their labels."""
