@@ -1,5 +1,6 @@
 """The files of one cache, in a local folder or behind an fsspec URL."""
 
+import errno
 import os
 import shutil
 from abc import ABC, abstractmethod
@@ -14,7 +15,7 @@ import xxhash
 from kdcache.config import Location
 from kdcache.disk import locked, write_atomically
 from kdcache.errors import KdcacheError, damaged, import_extra, reason
-from kdcache.store.lease import leased
+from kdcache.store.lease import Lease, leased
 
 
 def digest(content: bytes | memoryview) -> str:
@@ -45,13 +46,17 @@ class Files(ABC):
         """Remove a file or a folder, if it is there."""
 
     @abstractmethod
-    def top_level(self) -> list[str]: ...
+    def names_in(self, folder: str) -> list[str]:
+        """The files and folders directly in `folder`, sorted; none if it is missing."""
 
     @abstractmethod
     def free_bytes(self) -> int | None: ...
 
     @abstractmethod
     def lock(self) -> AbstractContextManager[None]: ...
+
+    def top_level(self) -> list[str]:
+        return self.names_in("")
 
     def read_whole(self, name: str, limit: int) -> bytes:
         size = self.size(name)
@@ -67,32 +72,47 @@ class LocalFiles(Files):
         self.root = root.expanduser().resolve()
         self.location = str(self.root)
 
-    def size(self, name: str) -> int | None:
+    @contextmanager
+    def _access(self, verb: str, name: str) -> Iterator[Path]:
         path = self.root / name
-        return path.stat().st_size if path.is_file() else None
+        try:
+            yield path
+        except OSError as error:
+            raise KdcacheError(
+                f"Cannot {verb} {path}: {error.strerror}. Fix that and run the same command again."
+            ) from error
+
+    def size(self, name: str) -> int | None:
+        with self._access("read", name) as path:
+            return path.stat().st_size if path.is_file() else None
 
     def read(self, name: str, start: int, stop: int) -> bytes:
-        try:
-            with (self.root / name).open("rb") as file:
-                file.seek(start)
-                return file.read(stop - start)
-        except FileNotFoundError:
-            raise damaged(self.root / name, "is missing") from None
+        with self._access("read", name) as path:
+            try:
+                with path.open("rb") as file:
+                    file.seek(start)
+                    return file.read(stop - start)
+            except FileNotFoundError:
+                raise damaged(path, "is missing") from None
 
     def write(self, name: str, content: bytes) -> None:
         write_atomically(self._inside(name), content)
 
     def remove(self, name: str) -> None:
-        path = self._inside(name)
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
+        with self._access("remove", name):
+            path = self._inside(name)
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+
+    def names_in(self, folder: str) -> list[str]:
+        with self._access("read", folder) as path:
+            return sorted(entry.name for entry in path.iterdir()) if path.is_dir() else []
 
     def top_level(self) -> list[str]:
-        if self.root.is_file():
-            return [self.root.name]
-        return [path.name for path in self.root.iterdir()] if self.root.exists() else []
+        with self._access("read", "") as root:
+            return [root.name] if root.is_file() else super().top_level()
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(
@@ -123,9 +143,10 @@ class RemoteFiles(Files):
             import_extra("s3fs", "s3")
         self.location = url.rstrip("/")
         self._connections: dict[int, tuple[Any, str]] = {}
+        self._lease: Lease | None = None  # while `lock` is held
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"location": self.location, "_connections": {}}
+        return {"location": self.location, "_connections": {}, "_lease": None}
 
     @contextmanager
     def _open(self, name: str) -> Iterator[tuple[Any, str]]:
@@ -161,27 +182,67 @@ class RemoteFiles(Files):
             except FileNotFoundError:
                 raise damaged(f"{self}/{name}", "is missing") from None
 
+    @contextmanager
+    def _change(self, name: str) -> Iterator[tuple[Any, str]]:
+        if self._lease:
+            self._lease.check()
+        with self._open(name) as opened:
+            yield opened
+
     def write(self, name: str, content: bytes) -> None:
-        with self._open(name) as (filesystem, path):
-            if not filesystem.async_impl:  # object stores have no folders to make
-                filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
-            filesystem.pipe_file(path, content)
+        with self._change(name) as (filesystem, path):
+            _put(filesystem, path, content)
+
+    def create(self, name: str, content: bytes) -> None:
+        """Write a file unless it exists. Reading it back tells whose write won."""
+        with self._change(name) as (filesystem, path):
+            try:
+                _put(filesystem, path, content, mode="create")
+            except OSError as error:
+                # Servers word a lost race in several ways, and only some give FileExistsError.
+                if isinstance(error, FileExistsError) or filesystem.exists(path):
+                    return
+                if error.errno != errno.ENOSYS:
+                    raise
+                _put(filesystem, path, content)  # this server has no conditional writes
 
     def remove(self, name: str) -> None:
-        with self._open(name) as (filesystem, path):
+        with self._change(name) as (filesystem, path):
             if filesystem.exists(path):
                 filesystem.rm(path, recursive=True)
 
+    def names_in(self, folder: str) -> list[str]:
+        with self._open(folder) as (filesystem, path):
+            try:
+                entries = {entry.rstrip("/") for entry in filesystem.ls(path, detail=False)}
+            except FileNotFoundError:
+                return []
+            # A file lists itself, and so does the marker that some clients make for a folder.
+            return sorted(entry.rpartition("/")[2] for entry in entries - {path})
+
     def top_level(self) -> list[str]:
-        with self._open("") as (filesystem, path):
-            entries = filesystem.ls(path, detail=False) if filesystem.exists(path) else []
-            return [entry.rstrip("/").rpartition("/")[2] for entry in entries]
+        with self._open("") as (filesystem, root):
+            if names := super().top_level():
+                return names
+            return [root.rpartition("/")[2]] if filesystem.isfile(root) else []
 
     def free_bytes(self) -> None:
         return None
 
-    def lock(self) -> AbstractContextManager[None]:
-        return leased(self)
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        # The lease has its own connection, so that its beats do not queue behind uploads.
+        with leased(RemoteFiles(self.location)) as self._lease:
+            try:
+                yield
+            finally:
+                self._lease = None
+
+
+def _put(filesystem: Any, path: str, content: bytes, **options: str) -> None:
+    if not filesystem.async_impl:  # object stores have no folders to make
+        filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+    filesystem.pipe_file(path, content, **options)
 
 
 def open_files(location: Location) -> Files:

@@ -1,10 +1,14 @@
 """Against a real S3 server on loopback, with dummy keys."""
 
+import errno
 import shutil
 import socket
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -12,8 +16,8 @@ from torch.utils.data import DataLoader
 
 import kdcache
 from kdcache import CachedDataset, KdcacheError
-from kdcache.disk import LOCK
-from kdcache.store.files import digest, open_files
+from kdcache.disk import LOCK, is_scratch
+from kdcache.store.files import RemoteFiles, digest, open_files
 from kdcache.store.local_copy import LocalCopy
 from tests.support import STUDENT, assert_matches_teacher, build, files_of
 
@@ -119,7 +123,134 @@ def test_a_live_builder_elsewhere_is_respected_and_a_dead_one_is_not(images, tmp
         build(images, str(files), views=1)
     files.write(LOCK, b"the last beat of a killed builder")
     assert build(images, str(files), views=1)["complete"]
-    assert LOCK not in files.top_level()
+    assert not any(map(is_scratch, files.top_level()))
+
+
+def race(url, monkeypatch):
+    """What two builders meet when both have looked before either writes."""
+    ready, decided, turn = threading.Barrier(2), threading.Barrier(2), threading.Lock()
+    create = RemoteFiles.create
+
+    def create_together(*arguments):
+        ready.wait(30)
+        with turn:  # S3 makes the test and the write one step; moto and memory:// do not
+            create(*arguments)
+
+    def contend(_):
+        try:
+            with open_files(url).lock():
+                decided.wait(30)
+                return [is_scratch(name) for name in open_files(url).top_level()]
+        except KdcacheError as error:
+            decided.wait(30)
+            return str(error)[:23]
+
+    with monkeypatch.context() as patch, ThreadPoolExecutor(2) as pool:
+        patch.setattr(RemoteFiles, "create", create_together)
+        return sorted(pool.map(contend, range(2)), key=str)
+
+
+@pytest.fixture(params=["memory", "s3"])
+def url(request, tmp_path):
+    if request.param == "s3":
+        request.getfixturevalue("server")
+        return URL
+    return f"memory://{tmp_path}"
+
+
+def test_one_builder_wins_a_free_cache_and_one_wins_a_dead_builders(url, monkeypatch):
+    monkeypatch.setattr("kdcache.store.lease.SECONDS_BETWEEN_BEATS", 0.05)
+    files = open_files(url)
+    for dead in (None, LOCK, f"{LOCK}.9"):
+        if dead:
+            files.write(dead, b"the last beat of a killed builder")
+        assert race(url, monkeypatch) == ["Another kdcache process", [True]]
+        assert files.top_level() == []
+
+    files.create("folder/file", b"first")
+    files.create("folder/file", b"second")
+    assert files.read_whole("folder/file", 10) == b"first"
+    assert [files.names_in(name) for name in ("folder", "absent", "folder/file")] == [
+        ["file"],
+        [],
+        [],
+    ]
+    assert open_files(f"{url}/folder/file").top_level() == ["file"]
+
+
+@pytest.mark.parametrize("successor_has_ended", [False, True])
+def test_a_builder_that_lost_its_lease_stops_writing(tmp_path, monkeypatch, successor_has_ended):
+    first, second = (open_files(f"memory://{tmp_path}") for _ in range(2))
+    stalled, successor = first.lock(), second.lock()
+    monkeypatch.setattr("kdcache.store.lease.SECONDS_BETWEEN_BEATS", 3600)
+    stalled.__enter__()
+    time.sleep(0.1)  # its heart is now waiting out the hour
+    monkeypatch.setattr("kdcache.store.lease.SECONDS_BETWEEN_BEATS", 0.01)
+    successor.__enter__()
+    second.write("file", b"second")
+    if successor_has_ended:
+        successor.__exit__(None, None, None)
+    with pytest.raises(KdcacheError, match="took it over"):
+        first.write("file", b"first")
+    with pytest.raises(KdcacheError, match="took it over"):
+        first.remove("file")
+    stalled.__exit__(None, None, None)
+    if not successor_has_ended:
+        time.sleep(0.05)
+        second.write("file", b"second")
+        successor.__exit__(None, None, None)
+    assert second.top_level() == ["file"] and second.read_whole("file", 10) == b"second"
+
+
+def test_a_builder_that_wakes_during_a_takeover_keeps_its_lease(tmp_path, monkeypatch):
+    monkeypatch.setattr("kdcache.store.lease.SECONDS_BETWEEN_BEATS", 0.01)
+    files, create = open_files(f"memory://{tmp_path}"), RemoteFiles.create
+    files.write(LOCK, b"asleep")
+
+    def wake_and_create(*arguments):
+        files.write(LOCK, b"awake")
+        create(*arguments)
+
+    monkeypatch.setattr(RemoteFiles, "create", wake_and_create)
+    with pytest.raises(KdcacheError, match="Another kdcache process"), files.lock():
+        pass
+    assert files.top_level() == [LOCK]
+
+
+def test_a_server_without_conditional_writes_can_still_be_locked(tmp_path, monkeypatch):
+    backend = fsspec.get_filesystem_class("memory")
+    pipe_file = backend.pipe_file
+
+    def unconditional(self, path, value, mode="overwrite"):
+        if mode == "create":
+            raise OSError(errno.ENOSYS, "NotImplemented")
+        pipe_file(self, path, value)
+
+    monkeypatch.setattr(backend, "pipe_file", unconditional)
+    files = open_files(f"memory://{tmp_path}")
+    with files.lock():
+        assert files.top_level() == [LOCK]
+
+
+def test_local_read_errors_name_the_file(tmp_path, monkeypatch):
+    files = open_files(tmp_path)
+    files.write("folder/file", b"content")
+    assert [files.names_in(name) for name in ("folder", "absent", "folder/file")] == [
+        ["file"],
+        [],
+        [],
+    ]
+    with pytest.raises(KdcacheError, match=r"Cannot read .*folder"):
+        files.read("folder", 0, 1)
+
+    def refuse(*_, **__):  # chmod would not stop root
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    for call in (lambda: files.read_whole("folder/file", 10), files.top_level):
+        with monkeypatch.context() as patch, pytest.raises(KdcacheError, match="Permission denied"):
+            patch.setattr(Path, "open", refuse)
+            patch.setattr(Path, "iterdir", refuse)
+            call()
 
 
 def test_the_local_copy_keeps_to_its_size(tmp_path, monkeypatch):
