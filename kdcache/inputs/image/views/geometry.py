@@ -1,7 +1,4 @@
-"""Cutting each row's box out of its canvas: for pixels, and the same for masks and boxes.
-
-Parameters stay on the host, so that choosing what to do never waits for the device.
-"""
+"""Where each pixel of a view comes from: for pixels, and the same for masks and boxes."""
 
 import numpy as np
 import torch
@@ -9,35 +6,29 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kdcache.inputs.image.views import parameters as p
-from kdcache.inputs.image.views.draw import Array
+from kdcache.inputs.image.views.parameters import Array
+from kdcache.inputs.image.views.tensors import paste, patch_edges, product, replace_rows, send
 from kdcache.specs import IGNORED_PIXEL, UNLABELLED
-from kdcache.transfer import to_device
 
 # On the CPU, above this side, resizing images one by one in 8 bits beats batched matrix products.
 _LARGE_SIDE = 72
 _MIN_VISIBLE = 0.25  # a box is kept while this share of it is in the view
 
 
-def send(values: Array, like: Tensor) -> Tensor:
-    return to_device(values, like.device)
-
-
 def cut_pixels(pixels: Tensor, rows: Array, size: tuple[int, int]) -> Tensor:
     """(N, H, W, C) uint8 canvases to (N, *size, C) views in [0, 255], antialiased and bilinear."""
-    boxes = _pixel_boxes(rows, pixels.shape[1], pixels.shape[2])
-    flips = rows[:, p.FLIP] > 0
+    boxes = p.pixel_boxes(rows, pixels.shape[1], pixels.shape[2])
+    flips = p.oriented(rows, p.FLIP)
     if (margin := _overhang(boxes, pixels.shape[1], pixels.shape[2])) > 0:
         pixels = F.pad(pixels, (0, 0, margin, margin, margin, margin))
         boxes[:, :2] += margin
     if (boxes[:, 2:] == size).all():
-        return _copy(pixels, boxes, flips, size)
-    if pixels.is_cpu and max(size) > _LARGE_SIDE:
-        return _resize_each(pixels, boxes, flips, size)
-    return _resize_batch(pixels, boxes, flips, size)
-
-
-def _pixel_boxes(rows: Array, height: int, width: int) -> Array:
-    return np.asarray((rows[:, p.BOX] * [height, width, height, width]).round(), np.int64)
+        views = _copy(pixels, boxes, flips, size)
+    elif pixels.is_cpu and max(size) > _LARGE_SIDE:
+        views = _resize_each(pixels, boxes, flips, size)
+    else:
+        views = _resize_batch(pixels, boxes, flips, size)
+    return _turn(views, rows, 0)
 
 
 def _overhang(boxes: Array, height: int, width: int) -> int:
@@ -72,9 +63,9 @@ def _resize_batch(pixels: Tensor, boxes: Array, flips: Array, size: tuple[int, i
     edges = send(boxes.astype(np.float32), pixels)
     vertical = _filters(edges[:, 0], edges[:, 2], height, size[0], np.zeros_like(flips))
     horizontal = _filters(edges[:, 1], edges[:, 3], width, size[1], flips)
-    tall = vertical @ pixels.float().view(count, height, -1)
+    tall = product(vertical, pixels.float().view(count, height, -1))
     tall = tall.view(count, size[0], width, channels).transpose(1, 2).reshape(count, width, -1)
-    return (horizontal @ tall).view(count, size[1], size[0], channels).transpose(1, 2)
+    return product(horizontal, tall).view(count, size[1], size[0], channels).transpose(1, 2)
 
 
 def _filters(start: Tensor, length: Tensor, source: int, target: int, flips: Array) -> Tensor:
@@ -93,28 +84,100 @@ def _centres(count: int, flips: Array) -> Array:
     return np.where(flips[:, None], centres[::-1], centres)
 
 
+def _turn(views: Tensor, rows: Array, fill: int) -> Tensor:
+    """The rest of the orientation of (N, H, W, C) views, which were cut with their FLIP."""
+    if rows[:, p.ORIENTATION].max() <= p.FLIP:
+        return views
+    views = views.clone(memory_format=torch.contiguous_format)  # they may be the canvases
+    down, across = _transposed_corner(*views.shape[1:3])
+    excess = views.shape[2] - views.shape[1]
+    padding = (0, 0, across, excess - across, down, -excess - down)
+    replace_rows(views, np.flatnonzero(p.oriented(rows, p.VFLIP)), lambda part: part.flip(1))
+    replace_rows(
+        views,
+        np.flatnonzero(p.oriented(rows, p.TRANSPOSE)),
+        lambda part: F.pad(part.transpose(1, 2), padding, value=fill),
+    )
+    return views
+
+
+def _transposed_corner(height: int, width: int) -> tuple[int, int]:
+    """The top and left of a transposed picture that is centred in its view."""
+    return (height - width) // 2, (width - height) // 2
+
+
+def warp(views: Tensor, warps: Array, mode: str) -> None:
+    """Rotate and shear (N, H, W, C) float views in place. What comes from outside is 0."""
+    chosen = np.flatnonzero(warps.any(axis=1))
+
+    def sample(part: Tensor) -> Tensor:
+        grid = _warp_grid(warps[chosen], part)
+        warped = F.grid_sample(part.permute(0, 3, 1, 2), grid, mode, align_corners=False)
+        return warped.permute(0, 2, 3, 1)
+
+    replace_rows(views, chosen, sample)
+
+
+def _warp_grid(warps: Array, views: Tensor) -> Tensor:
+    count, height, width, _ = views.shape
+    angle, shear_x, shear_y = warps.T
+    cos, sin = np.cos(angle), np.sin(angle)
+    across = np.stack([cos, (sin + shear_y) * width / height], axis=1)
+    down = np.stack([(shear_x - sin) * height / width, cos], axis=1)
+    xs, ys = ((torch.arange(n, device=views.device) * 2 + 1) / n - 1 for n in (width, height))
+    lines = (send(across, views)[:, None] * xs[:, None]).flatten(1)[:, None]
+    steps = send(np.tile(down, width), views)[:, None]
+    return (ys[:, None] * steps).add_(lines).view(count, height, width, 2)
+
+
+def erase(views: Tensor, boxes: Array, fill: float) -> None:
+    chosen = np.flatnonzero(boxes.any(axis=1))
+    paste(views, chosen, boxes[chosen], fill)
+
+
 def cut_masks(masks: Tensor, rows: Array, size: tuple[int, int]) -> Tensor:
     """(N, H, W) masks to (N, *size): each pixel takes the class under its centre."""
     count, height, width = masks.shape
-    boxes = _pixel_boxes(rows, height, width)
-    flips = rows[:, p.FLIP] > 0
+    boxes = p.pixel_boxes(rows, height, width)
+    flips = p.oriented(rows, p.FLIP)
     ys = boxes[:, :1] + np.floor(_centres(size[0], np.zeros_like(flips)) * boxes[:, 2:3])
     xs = boxes[:, 1:2] + np.floor(_centres(size[1], flips) * boxes[:, 3:4])
     framed = F.pad(masks, (1, 1, 1, 1), value=IGNORED_PIXEL)
     y = ys.clip(-1, height).astype(np.int64) + 1 + np.arange(count)[:, None] * (height + 2)
     x = send(xs.clip(-1, width).astype(np.int64) + 1, masks)
     lines = framed.flatten(0, 1).index_select(0, send(y.ravel(), masks)).view(count, size[0], -1)
-    return lines.gather(2, x[:, None].expand(count, *size)).long()
+    views = _turn(lines.gather(2, x[:, None].expand(count, *size))[..., None], rows, IGNORED_PIXEL)
+    if rows.shape[1] > p.GEOMETRY_WIDTH:
+        views = views.float() - IGNORED_PIXEL  # so that the 0 from outside means "ignored"
+        warp(views, rows[:, p.WARP], "nearest")
+        erase(views, rows[:, p.ERASE], 0)
+        views += IGNORED_PIXEL
+    return views[..., 0].long()
 
 
 def cut_boxes(boxes: Tensor, rows: Array, size: tuple[int, int]) -> Tensor:
-    """(N, M, 5) boxes in shares of the canvas to pixels of the view. Hidden ones get class -1."""
-    top, left, height, width, flip = send(rows[:, : p.GEOMETRY_WIDTH], boxes).T[:, :, None, None]
-    xs = (boxes[..., 0:3:2] - left) / width
-    xs = torch.where(flip > 0, 1 - xs.flip(2), xs)
-    ys = (boxes[..., 1:4:2] - top) / height
+    """(N, M, 5 or more) boxes in shares of the canvas to pixels of the view.
+
+    Hidden ones get class -1. Columns after the class are carried along. No row may warp.
+    """
+    top, left, height, width = send(rows[:, p.BOX], boxes).T[:, :, None, None]
+    bits = np.stack([p.oriented(rows, bit) for bit in (p.FLIP, p.VFLIP, p.TRANSPOSE)])
+    flip, vflip, transpose = send(bits, boxes)[:, :, None, None]
+    xs, ys = (boxes[..., 0:3:2] - left) / width, (boxes[..., 1:4:2] - top) / height
+    xs = torch.where(flip, 1 - xs.flip(2), xs) * size[1]
+    ys = torch.where(vflip, 1 - ys.flip(2), ys) * size[0]
     whole = xs.diff() * ys.diff()
-    xs, ys = xs.clamp(0, 1), ys.clamp(0, 1)
-    labels = torch.where(xs.diff() * ys.diff() > _MIN_VISIBLE * whole, boxes[..., 4:], UNLABELLED)
-    corners = torch.stack([xs * size[1], ys * size[0]], dim=3).flatten(2)
-    return torch.cat([corners, labels], dim=2)
+    xs, ys = xs.clamp(0, size[1]), ys.clamp(0, size[0])
+    if bits[2].any():
+        down, across = _transposed_corner(*size)
+        xs, ys = (
+            torch.where(transpose, (ys + across).clamp(0, size[1]), xs),
+            torch.where(transpose, (xs + down).clamp(0, size[0]), ys),
+        )
+    visible = xs.diff() * ys.diff()
+    if rows.shape[1] > p.GEOMETRY_WIDTH:
+        edges = patch_edges(rows[:, p.ERASE], *size).astype(np.float32)
+        top, left, bottom, right = send(edges, boxes).T[:, :, None, None]
+        visible -= xs.clamp(left, right).diff() * ys.clamp(top, bottom).diff()
+    labels = torch.where(visible > _MIN_VISIBLE * whole, boxes[..., 4:5], UNLABELLED)
+    return torch.cat([torch.stack([xs, ys], dim=3).flatten(2), labels, boxes[..., 5:]], dim=2)

@@ -8,16 +8,18 @@ import math
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from kdcache.inputs.image.views import parameters as p
-from kdcache.inputs.image.views.draw import Array, partner_offsets
-from kdcache.inputs.image.views.geometry import cut_pixels, send
+from kdcache.inputs.image.views.draw import partner_offsets
+from kdcache.inputs.image.views.geometry import cut_pixels, erase, warp
+from kdcache.inputs.image.views.parameters import Array
+from kdcache.inputs.image.views.tensors import adjust_rows, paste, product, replace_rows, send
 from kdcache.specs import Preprocessing
 
 RENDERER_VERSION = 1
 _MID_GREY = 127.5
+_BLUR_REACH = 3  # in standard deviations
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -31,18 +33,18 @@ def render(
 
     `pixels` holds a uint8 canvas for each row, followed by one for each row that has a partner.
     """
-    count = len(rows)
     with torch.autocast(pixels.device.type, enabled=False):
         if rows.shape[1] == p.GEOMETRY_WIDTH:
             views = cut_pixels(pixels, rows, preprocessing.size)
         else:
             mixed = np.flatnonzero(partner_offsets(rows))
-            both = np.vstack([rows[:, : p.IMAGE_WIDTH], rows[mixed, p.PARTNER_IMAGE]])
-            views = _change_appearance(
-                _as_floats(cut_pixels(pixels, both, preprocessing.size)), both
-            )
-            views = _mix(views[:count], views[count:], rows, mixed)
-        return _normalise(_with_channels(views, preprocessing.channels), preprocessing, layout)
+            images = np.vstack([p.own_images(rows), p.partner_images(rows[mixed])])
+            views = _as_floats(cut_pixels(pixels, images, preprocessing.size))
+            views = _change_appearance(views, images)
+            views, partners = views[: len(rows)], views[len(rows) :]
+            if len(mixed):
+                _mix(views, partners, rows[mixed], mixed)
+        return _normalise(_with_channels(views, preprocessing), preprocessing, layout)
 
 
 def _as_floats(views: Tensor) -> Tensor:
@@ -50,32 +52,39 @@ def _as_floats(views: Tensor) -> Tensor:
 
 
 def _change_appearance(views: Tensor, rows: Array) -> Tensor:
-    if len(warped := np.flatnonzero(rows[:, p.WARP].any(axis=1))):
-        chosen = views.index_select(0, send(warped, views))
-        for row, view in zip(warped, _warp(chosen, rows[warped, p.WARP]), strict=True):
-            views[row] = view
-    views = _change_colours(views, rows[:, p.COLOUR])
-    for row in np.flatnonzero(rows[:, p.SOLARIZE]):
-        fold = 255 * (1 - float(rows[row, p.SOLARIZE]))
-        views[row].sub_(fold).abs_().neg_().add_(fold)
-    for row in np.flatnonzero(rows[:, p.ERASE].any(axis=1)):
-        _patch(views[row], rows[row, p.ERASE]).fill_(_MID_GREY)
+    warp(views, rows[:, p.WARP], "bilinear")
+    if rows[:, p.COLOUR].any():
+        views = _change_colours(views, rows[:, p.COLOUR])
+    folded = np.flatnonzero(rows[:, p.SOLARISE])
+    adjust_rows(views, folded, 255 * (1 - rows[folded, p.SOLARISE].astype(np.float64)), _fold)
+    blurred = np.flatnonzero(rows[:, p.BLUR])
+    replace_rows(views, blurred, lambda part: _blur(part, rows[blurred, p.BLUR]))
+    erase(views, rows[:, p.ERASE], _MID_GREY)
     return views
 
 
-def _warp(views: Tensor, warps: Array) -> Tensor:
-    _, height, width, _ = views.shape
-    angle, shear_x, shear_y = warps.T
-    cos, sin = np.cos(angle), np.sin(angle)
-    across = np.stack([cos, (sin + shear_y) * width / height], axis=1)
-    down = np.stack([(shear_x - sin) * height / width, cos], axis=1)
-    xs, ys = ((torch.arange(n, device=views.device) * 2 + 1) / n - 1 for n in (width, height))
-    lines = (send(across, views)[:, None] * xs[:, None]).flatten(1)[:, None]
-    steps = send(np.tile(down, width), views)[:, None]
-    grid = torch.baddbmm(lines, ys.expand(len(views), -1)[..., None], steps)
-    grid = grid.view(-1, height, width, 2)
-    warped = F.grid_sample(views.permute(0, 3, 1, 2), grid, align_corners=False)
-    return warped.permute(0, 2, 3, 1)
+def _fold(views: Tensor, level: Tensor | float, _: object) -> Tensor:
+    return views.sub_(level).abs_().neg_().add_(level)
+
+
+def _blur(views: Tensor, deviations: Array) -> Tensor:
+    """A Gaussian, with the edges repeated. By sums, since a convolution may run in TF32."""
+    deviations = deviations.astype(np.float64)[:, None]
+    reaches = np.ceil(_BLUR_REACH * deviations)
+    reach = int(reaches.max())
+    taps = np.arange(-reach, reach + 1)
+    bells = np.exp(-0.5 * (taps / deviations) ** 2) * (np.abs(taps) <= reaches)
+    bells[bells < 1e-12] = 0  # the CPU is very slow on numbers near float32's smallest
+    bells /= bells.sum(axis=1, keepdims=True)
+    weights = send(bells.T.astype(np.float32), views)[:, :, None, None, None]
+    for axis in (1, 2):
+        side = views.shape[axis]
+        edges = [views.narrow(axis, at, 1) for at in (0, side - 1)]
+        padded = torch.cat([*[edges[0]] * reach, views, *[edges[1]] * reach], axis)
+        views = torch.zeros_like(views)
+        for tap, weight in enumerate(weights):
+            views.addcmul_(padded.narrow(axis, tap, side), weight)
+    return views
 
 
 def _change_colours(views: Tensor, changes: Array) -> Tensor:
@@ -84,7 +93,7 @@ def _change_colours(views: Tensor, changes: Array) -> Tensor:
     # Several pixels to a row, because a product with only three columns does not vectorise.
     pixels = math.gcd(height * width, 4)
     diagonal = np.kron(np.eye(pixels, dtype=np.float32), matrices)
-    changed = views.view(count, -1, pixels * channels) @ send(diagonal, views)
+    changed = product(views.view(count, -1, pixels * channels), send(diagonal, views))
     return changed.add_(send(offsets, views)).clamp_(0, 255).view(views.shape)
 
 
@@ -100,29 +109,19 @@ def _colour_transforms(changes: Array, channels: int) -> tuple[Array, Array]:
     return matrices * (1 + brightness) * (1 + contrast), -contrast * np.float32(_MID_GREY)
 
 
-def _patch(view: Tensor, box: Array) -> Tensor:
-    height, width = view.shape[:2]
-    top, left, tall, wide = box.tolist()
-    return view[
-        round(top * height) : round((top + tall) * height),
-        round(left * width) : round((left + wide) * width),
-    ]
+def _mix(views: Tensor, partners: Tensor, rows: Array, mixed: Array) -> None:
+    """`partners` and `rows` are those of the views at the indices `mixed`."""
+    paste(views, mixed, rows[:, p.CUTMIX], partners)
+    adjust_rows(
+        views, mixed, rows[:, p.MIXUP], lambda view, share, at: view.lerp_(partners[at], share)
+    )
 
 
-def _mix(views: Tensor, partners: Tensor, rows: Array, mixed: Array) -> Tensor:
-    for partner, row in zip(partners, mixed.tolist(), strict=True):
-        if share := float(rows[row, p.MIXUP]):
-            views[row].lerp_(partner, share)
-        else:
-            _patch(views[row], rows[row, p.CUTMIX]).copy_(_patch(partner, rows[row, p.CUTMIX]))
-    return views
-
-
-def _with_channels(views: Tensor, channels: int) -> Tensor:
-    if views.shape[3] == channels:
-        return views
-    if channels == 1:
-        return views.float() @ send(_LUMA[:, None], views)
+def _with_channels(views: Tensor, preprocessing: Preprocessing) -> Tensor:
+    if views.shape[3] == preprocessing.channels:
+        return views.flip(3) if preprocessing.bgr else views
+    if preprocessing.channels == 1:
+        return product(views.float(), send(_LUMA[:, None], views))
     return views.repeat(1, 1, 1, 3)
 
 
