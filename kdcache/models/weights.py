@@ -1,7 +1,7 @@
 """Weights on disk: loaded strictly and without running code, saved atomically with a checksum."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from kdcache.disk import write_atomically
 from kdcache.errors import KdcacheError, reason, some
+from kdcache.models.checkpoints import find_weights, read_pickle
+from kdcache.models.heads import auxiliary_names
 
 _NOTES = "kdcache"
 
@@ -53,7 +55,7 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         raise KdcacheError(f"There is no weights file at {path}. Check the path.")
     try:
         if path.suffix != ".safetensors":
-            return _state_dict(torch.load(path, map_location="cpu", weights_only=True)), {}
+            return read_pickle(path), {}
         with safetensors.safe_open(path, "pt") as file:
             names, metadata = file.keys(), file.metadata() or {}
             tensors = {name: file.get_tensor(name) for name in names}
@@ -69,29 +71,47 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return tensors, json.loads(metadata[_NOTES])
 
 
-def _state_dict(checkpoint: Any) -> dict[str, Tensor]:
-    for key in ("state_dict", "model", "model_state_dict"):
-        if isinstance(checkpoint.get(key), Mapping):
-            return dict(checkpoint[key])
-    return dict(checkpoint)
-
-
 def assign(module: nn.Module, tensors: Mapping[str, Tensor], origin: object) -> None:
-    expected = module.state_dict()
-    for prefix in ("module.", "_orig_mod.", "model."):  # left by DDP, torch.compile and Lightning
-        if not expected.keys() & tensors.keys():
-            tensors = {name.removeprefix(prefix): value for name, value in tensors.items()}
+    """Find the module's weights among `tensors`, and load them strictly."""
+    load_strictly(module, find_weights(module, tensors, origin), origin)
+
+
+def load_strictly(
+    module: nn.Module, tensors: Mapping[str, Tensor], origin: object, skip: Collection[str] = ()
+) -> None:
+    """The names in `skip` keep the values that they have."""
+    own = module.state_dict()
+    given = {name: value for name, value in tensors.items() if name not in skip}
+    # No prediction reads an auxiliary head or a count of batches, so they load only if they fit.
+    counters = (name for name in own if name.endswith(".num_batches_tracked"))
+    optional = {*auxiliary_names(module, [*own, *given]), *counters}
     reshaped = [
-        f"{name} is {tuple(tensors[name].shape)}, not {tuple(value.shape)}"
-        for name, value in expected.items()
-        if isinstance(tensors.get(name), Tensor) and tensors[name].shape != value.shape
+        name
+        for name, value in own.items()
+        if isinstance(given.get(name), Tensor) and given[name].shape != value.shape
     ]
+    for name in optional:
+        if name in reshaped or name not in own:
+            given.pop(name, None)
+    given = {name: own[name] for name in (*optional, *skip) if name in own} | given
+    if problems := [
+        f"{name} is {tuple(tensors[name].shape)}, not {tuple(own[name].shape)}"
+        for name in reshaped
+        if name not in optional
+    ]:
+        raise misfit(origin, some(problems, 3))
+    if own.keys() <= given.keys():
+        # `own` carries each layer's version. Without it, layers translate the names of old files.
+        own.update(given)
+        given = own
     try:
-        if reshaped:
-            raise RuntimeError(some(reshaped, 3))
-        module.load_state_dict(tensors)
-    except RuntimeError as error:
-        raise KdcacheError(
-            f"The weights in {origin} do not fit the model ({reason(error)}). Check the model's "
-            "name, its number of classes and the image size."
-        ) from None
+        module.load_state_dict(given)
+    except (RuntimeError, ValueError) as error:
+        raise misfit(origin, reason(error)) from None
+
+
+def misfit(origin: object, problem: str) -> KdcacheError:
+    return KdcacheError(
+        f"The weights in {origin} do not fit the model ({problem}). Check the model's name, its "
+        "number of classes and --image-size."
+    )
