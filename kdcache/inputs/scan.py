@@ -1,4 +1,4 @@
-"""One pass over a source before any long work: hashes, sizes and unreadable images."""
+"""One pass over a source before any long work: hashes, sizes and unreadable samples."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -7,14 +7,7 @@ from typing import Literal
 import numpy as np
 
 from kdcache.errors import KdcacheError
-from kdcache.inputs.image.decoding import (
-    Array,
-    UnreadableError,
-    are_worth_threads,
-    content_hash,
-    measure,
-)
-from kdcache.inputs.source import Source
+from kdcache.inputs.source import Array, Source, UnreadableError, are_worth_threads, content_hash
 from kdcache.progress import progress, say
 from kdcache.threads import map_in_threads
 
@@ -27,10 +20,11 @@ class Samples:
     keys: list[str]
     labels: Array
     hashes: Array
-    sizes: Array  # the upright height and width of each image
+    sizes: Array  # the height and width of each sample
     channels: Literal[1, 3]
     classes: list[str]
     unreadable: list[str]
+    values: Array | None = None  # as in Listing
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -47,6 +41,7 @@ class Samples:
             labels=self.labels[chosen],
             hashes=self.hashes[chosen],
             sizes=self.sizes[chosen],
+            values=None if self.values is None else self.values[chosen],
         )
 
 
@@ -58,7 +53,7 @@ def scan(
     """`known` holds the shapes of content that was decoded before, by hash."""
     listing = source.listing
     if not listing.keys:
-        raise KdcacheError(f"There are no images in {source}. Check the path.")
+        raise KdcacheError(f"There are no {source.unit} in {source}. Check the path.")
     facts = np.zeros((len(listing.keys), 4), np.int64)
     problems: dict[int, str] = {}
 
@@ -68,13 +63,14 @@ def scan(
             try:
                 content = source.read(key)
                 hashed = content_hash(content)
-                facts[position] = hashed, *((known or {}).get(hashed) or measure(content))
-                source.annotations(key, (1, 1))
+                shape = (known or {}).get(hashed) or source.measure(content)
+                facts[position] = hashed, *shape
+                source.check(key, shape[:2])
             except UnreadableError as error:
                 problems[position] = f"{source.name_of(key)} {error}"
         return len(keys)
 
-    with progress("Checking images", len(facts)) as advance:
+    with progress(f"Checking {source.unit}", len(facts), source.unit) as advance:
         advance(look(0))
         threaded = source.threaded and are_worth_threads(facts[:_GROUP, 1:3])
         for count in map_in_threads(look, range(_GROUP, len(facts), _GROUP), threaded):
@@ -86,19 +82,27 @@ def scan(
             named += f"\n  and {len(problems) - MAX_NAMED:,} more"
         if not skip_unreadable or len(problems) == len(facts):
             raise KdcacheError(
-                f"{len(problems):,} of {len(facts):,} images are unreadable:{named}\nFix or remove "
-                "them, or pass --skip-unreadable."
+                f"{len(problems):,} of {len(facts):,} {source.unit} are unreadable:{named}\nFix or "
+                "remove them, or pass --skip-unreadable."
             )
-        say(f"Leaving out {len(problems):,} unreadable images:{named}")
+        say(f"Leaving out {len(problems):,} unreadable {source.unit}:{named}")
+    source.check_together()
     readable = np.ones(len(facts), bool)
     readable[list(problems)] = False
     channels: Literal[1, 3] = 3 if facts[readable, 3].max() == 3 else 1
     skipped = [listing.keys[position] for position in sorted(problems)]
     return Samples(
-        listing.keys, listing.labels, facts[:, 0], facts[:, 1:3], channels, listing.classes, skipped
+        listing.keys,
+        listing.labels,
+        facts[:, 0],
+        facts[:, 1:3],
+        channels,
+        listing.classes,
+        skipped,
+        listing.values,
     ).subset(readable)
 
 
 def is_held_out(hashes: Array) -> Array:
-    """A fixed tenth of any data. Content decides, so copies of one image fall on the same side."""
+    """A fixed tenth of any data. Content decides, so copies of one sample fall on the same side."""
     return np.asarray(hashes % 10 == 0)

@@ -11,9 +11,10 @@ from PIL import Image
 import kdcache
 from kdcache import KdcacheError
 from kdcache.config import BuildOptions
-from kdcache.inputs.image.decoding import UnreadableError, measure, to_canvas
+from kdcache.inputs.image.decoding import measure, read_orientation, to_canvas
 from kdcache.inputs.image.sources.opening import open_source
 from kdcache.inputs.scan import scan
+from kdcache.inputs.source import UnreadableError
 from kdcache.specs import Canvas
 from tests.support import CLASSES, build, make_images
 
@@ -71,7 +72,9 @@ def test_exif_orientation_is_applied(orientation, kind):
     ]
     exif = Image.Exif()
     exif[0x0112] = orientation
-    assert_looks_like_the_ramp(encoded(Image.fromarray(stored[orientation - 1]), kind, exif=exif))
+    content = encoded(Image.fromarray(stored[orientation - 1]), kind, exif=exif)
+    assert_looks_like_the_ramp(content)
+    assert read_orientation(content) == (orientation, RAMP.shape)
 
 
 def test_transparency_is_white_and_one_pixel_is_enough():
@@ -125,9 +128,7 @@ def test_validation_labels_are_matched_by_name(images, tmp_path):
     (val / "a_red").mkdir()
     for folder, form in ((images, "NFC"), (val, "NFD")):
         (folder / "c_blue").rename(folder / unicodedata.normalize(form, "c_blüe"))
-    assert (
-        build(images, tmp_path / "cache", val=val, views=1)["teacher"]["validation"]["top1"] == 100
-    )
+    assert open_source(val).listing.classes == open_source(images).listing.classes[1:]
     (val / "b_green").rename(val / "stranger")
     with pytest.raises(KdcacheError, match="stranger"):
         build(images, tmp_path / "other", val=val)

@@ -1,85 +1,89 @@
-"""A folder of class folders, or a flat folder of unlabelled images."""
+"""A folder of class folders, a flat folder of unlabelled images, or images given one by one."""
 
 import os
-import unicodedata
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from kdcache.inputs.image.decoding import EXTENSIONS
-from kdcache.inputs.source import FileSource, Listing, read_file
+import numpy as np
+from PIL import Image, ImageOps
+
+from kdcache.inputs import spelling
+from kdcache.inputs.image.decoding import as_pillow, to_pixels
+from kdcache.inputs.image.sources.base import FileSource, ImageSource
+from kdcache.inputs.image.sources.files import find_images as find_images
+from kdcache.inputs.source import Content, Listing, Request, read_file
+from kdcache.inputs.splits import refuse_split
 from kdcache.progress import say
-
-TRAIN_NAMES = ("train", "training")
-VALIDATION_NAMES = ("val", "valid", "validation", "test", "testing")
-_CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
-
-
-def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        kept = [e for e in entries if not e.name.startswith(".") and e.name not in _CLUTTER]
-    return sorted(kept, key=lambda entry: unicodedata.normalize("NFC", entry.name))
-
-
-def find_images(folder: Path | str, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:
-    """Relative paths, in a fixed order. Links are followed, except into a loop."""
-    real = os.path.realpath(folder)
-    if real in above:
-        return
-    for entry in _entries(folder):
-        if entry.is_dir():
-            yield from find_images(entry.path, f"{prefix}{entry.name}/", (*above, real))
-        elif entry.name.lower().endswith(EXTENSIONS):
-            yield prefix + entry.name
-
-
-def find_splits(root: Path) -> tuple[Path, Path | None]:
-    """The training and validation folders. A root without splits is all training data."""
-    folders = {entry.name.lower(): Path(entry.path) for entry in _entries(root) if entry.is_dir()}
-    train = next((folders[name] for name in TRAIN_NAMES if name in folders), None)
-    held_out = [folders[name] for name in VALIDATION_NAMES if name in folders]
-    # Beside other classes, and with no validation folder, "train" is the vehicle.
-    if train is None or (not held_out and len(folders) > 1):
-        return root, None
-    return train, next((folder for folder in held_out if any(find_images(folder))), None)
+from kdcache.reading import Reading
+from kdcache.specs import UNLABELLED
 
 
 class FolderSource(FileSource):
     kind = "folder"
-
-    def __init__(self, path: Path) -> None:
-        self.location = str(path)
-        self.root, self._validation = find_splits(path)
+    labels_are_in_keys = True
 
     def _list(self) -> Listing:
+        refuse_split(self.request)
         keys = list(find_images(self.root))
-        names = [key.partition("/")[0] if "/" in key else None for key in keys]
+        folders = [key.partition("/")[0] if "/" in key else "" for key in keys]
+
+        def where(position: int) -> str:
+            return str(self.root / folders[position])
+
+        if not any(folders):
+            return Listing.unlabelled(keys, self.request.labels)
+        if self.request.labels == "numbers":
+            if not all(map(spelling.is_number, set(folders) - {""})):
+                say(f"The folders of {self.root} are not named by numbers, so it is unlabelled.")
+                return Listing.unlabelled(keys, "numbers")
+            return Listing.from_values(
+                keys, np.array([spelling.numbers(folders, where)]).T, ["value"]
+            )
+        names = spelling.class_names(folders, self.reading, where)
         if 0 < (loose := names.count(None)) < len(keys):
             say(f"{loose:,} images in {self.root} are in no class folder, so they are unlabelled.")
-        return Listing.from_names(keys, names, numbered=False)
+        listing = Listing.from_names(keys, names, numbered=False)
+        if self.request.labels == "class":
+            return listing
+        values = (listing.labels[:, None] == np.arange(len(listing.classes))).astype(np.float32)
+        values[listing.labels == UNLABELLED] = np.nan
+        return Listing.from_values(keys, values, listing.classes)
 
-    def read(self, key: str) -> bytes:
-        path = self.root / key
-        if not key.isascii() and not path.exists():
-            # A copy between macOS and Linux can change how accents are spelled.
-            spellings = (unicodedata.normalize(form, key) for form in ("NFC", "NFD"))
-            path = next((p for name in spellings if (p := self.root / name).exists()), path)
-        return read_file(path)
-
-    def labels_of(self, keys: list[str]) -> None:
-        return None
-
-    def validation(self) -> "FolderSource | None":
-        return type(self)(self._validation) if self._validation else None
+    def _is_scored_by(self, held_out: Listing) -> bool:
+        # val/images/ and test/unknown/ hold unsorted images, not one new class.
+        is_unsorted = len(held_out.classes) == 1 and held_out.classes[0] not in self.listing.classes
+        return held_out.has_targets and not is_unsorted
 
 
-class ImageList(FileSource):
-    """Files that the user named one by one."""
+class ImageList(ImageSource):
+    """Paths, Pillow images, arrays or tensors that the user gave one by one."""
 
-    kind = location = "the given images"
+    kind = "the given images"
+    threaded = True
 
-    def __init__(self, paths: list[str]) -> None:
-        self.root = Path()
-        self._paths = paths
+    def __init__(self, items: Sequence[Any], reading: Reading | None = None) -> None:
+        super().__init__(Request(self.kind, "class", reading or Reading()))
+        self._keys = [
+            os.fspath(item) if isinstance(item, str | os.PathLike) else f"image {number}"
+            for number, item in enumerate(items)
+        ]
+        self._objects = {
+            key: ImageOps.exif_transpose(item) if isinstance(item, Image.Image) else item
+            for key, item in zip(self._keys, items, strict=True)
+            if not isinstance(item, str | os.PathLike)
+        }
 
     def _list(self) -> Listing:
-        return Listing.from_names(self._paths, [None] * len(self._paths), numbered=False)
+        return Listing.unlabelled(self._keys, "class")
+
+    def name_of(self, key: str) -> str:
+        return key
+
+    def read(self, key: str) -> Content:
+        if key in self._objects:
+            return to_pixels(self._objects[key], self.reading.pixel_range)
+        return read_file(Path(key))
+
+    def _original(self, key: str) -> Image.Image | None:
+        return as_pillow(self._objects[key]) if key in self._objects else super()._original(key)
