@@ -8,9 +8,10 @@ from kdcache.errors import KdcacheError as KdcacheError
 
 if TYPE_CHECKING:
     from kdcache import losses as losses
+    from kdcache.inputs.batch import Batch as Batch
     from kdcache.memory import keep_freed_memory as keep_freed_memory
-    from kdcache.stream.batch import Batch as Batch
     from kdcache.stream.dataset import CachedDataset as CachedDataset
+    from kdcache.training.layer_loss import LayerLoss as LayerLoss
     from kdcache.workflows.build import build_cache as build_cache
     from kdcache.workflows.demo import demo as demo
     from kdcache.workflows.distill import distill as distill
@@ -18,15 +19,16 @@ if TYPE_CHECKING:
     from kdcache.workflows.export import export as export
     from kdcache.workflows.inspect import inspect as inspect
     from kdcache.workflows.layers import layers as layers
+    from kdcache.workflows.predict import predict as predict
     from kdcache.workflows.student import load_student as load_student
-    from kdcache.workflows.student import predict as predict
     from kdcache.workflows.sweep import sweep as sweep
     from kdcache.workflows.train import train as train
     from kdcache.workflows.verify import verify as verify
 
 _MODULES = {
-    "Batch": "stream.batch",
+    "Batch": "inputs.batch",
     "CachedDataset": "stream.dataset",
+    "LayerLoss": "training.layer_loss",
     "build_cache": "workflows.build",
     "demo": "workflows.demo",
     "distill": "workflows.distill",
@@ -36,7 +38,7 @@ _MODULES = {
     "keep_freed_memory": "memory",
     "layers": "workflows.layers",
     "load_student": "workflows.student",
-    "predict": "workflows.student",
+    "predict": "workflows.predict",
     "sweep": "workflows.sweep",
     "train": "workflows.train",
     "verify": "workflows.verify",

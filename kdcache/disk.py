@@ -43,7 +43,7 @@ def _sync_folder(folder: Path) -> None:
 
 def is_scratch(name: str) -> bool:
     """Whether a file name is one that a killed process or a file browser leaves behind."""
-    return name in (LOCK, ".DS_Store", "Thumbs.db") or name.endswith(PARTIAL)
+    return name in (".DS_Store", "Thumbs.db") or name.startswith(LOCK) or name.endswith(PARTIAL)
 
 
 def busy(what: object) -> KdcacheError:

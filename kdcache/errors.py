@@ -1,9 +1,14 @@
 """Errors that a user can act on. Each message names the cause and the fix."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+import functools
+import os
+from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class KdcacheError(Exception):
@@ -12,6 +17,28 @@ class KdcacheError(Exception):
 
 class DamagedCacheError(KdcacheError):
     """A file of a cache is not what was written."""
+
+
+def public(call: Callable[P, R]) -> Callable[P, R]:
+    """A file that the system refuses is bad input too, wherever a public call meets it."""
+
+    @functools.wraps(call)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return call(*args, **kwargs)
+        except OSError as error:
+            where = f" {error.filename}" if error.filename else " a file"
+            raise KdcacheError(
+                f"Cannot use{where}: {error.strerror or error}. Check the path and its permissions."
+            ) from error
+
+    return guarded
+
+
+def as_path(location: Any, what: str) -> str:
+    if not isinstance(location, str | os.PathLike) or not os.fspath(location):
+        raise KdcacheError(f"{what} must be a path, not {location!r:.60}.")
+    return str(os.fspath(location))
 
 
 def damaged(where: object, problem: str) -> DamagedCacheError:

@@ -32,7 +32,7 @@ def format_seconds(seconds: float) -> str:
 
 
 @contextmanager
-def progress(title: str, total: int, unit: str = "images") -> Iterator[Callable[[int], None]]:
+def progress(title: str, total: int, unit: str = "samples") -> Iterator[Callable[[int], None]]:
     """Yields a function to call with each amount of finished work."""
     started = last_shown = time.monotonic()
     done = 0

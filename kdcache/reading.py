@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
-from kdcache.specs import Spec, option
+from kdcache.specs import Accepts, Spec, option
 
 # What a task's labels are: one class, several classes or numbers for each sample, or placed in it.
 LabelKind = Literal["class", "classes", "numbers", "masks", "boxes"]
@@ -29,7 +29,12 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-PixelRange = Annotated[tuple[int, int], BeforeValidator(_parse_range), AfterValidator(_rising)]
+PixelRange = Annotated[
+    tuple[int, int],
+    BeforeValidator(_parse_range),
+    AfterValidator(_rising),
+    Accepts("str | tuple[int, int]"),
+]
 
 
 class Reading(Spec):
@@ -37,9 +42,9 @@ class Reading(Spec):
         None, "LOW,HIGH: the values of 16-bit images that are black and white."
     )
     path_column: str | None = option(None, "The column of a list that names or holds the images.")
-    label_column: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = option(
-        (), "The column of a list that holds the labels, or none. Repeatable."
-    )
+    label_column: Annotated[
+        tuple[str, ...], BeforeValidator(_as_list), Accepts("str | Sequence[str]")
+    ] = option((), "The column of a list that holds the labels, or none. Repeatable.")
     split_column: str | None = option(None, "The column of a list that names the split, or none.")
     labels_as: Literal["tidied", "written"] | None = option(
         None,

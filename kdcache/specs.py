@@ -1,11 +1,14 @@
 """Small value types that several layers share, and that caches and runs store."""
 
-import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 MAX_IMAGE_SIDE = 4096
+MAX_VIEWS = 10_000
 UNLABELLED = -1
 IGNORED_PIXEL = 255
 # What a sample decodes to.
@@ -13,7 +16,9 @@ PIXELS, MASKS, BOXES, IGNORED_BOXES = "pixels", "masks", "boxes", "ignored_boxes
 
 Side = Annotated[int, Field(ge=1, le=MAX_IMAGE_SIDE)]
 Size = tuple[Side, Side]  # height, width
-TaskName = Literal["classification", "embedding", "segmentation", "detection"]
+Location = str | os.PathLike[str]
+Head = Literal["teacher", "probe", "subset", "zero-shot"]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
 PresetName = Literal["none", "shift", "shift-flip", "crop", "imagenet", "strong"]
 ModelKind = Literal["classifier", "segmenter", "detector"]
 Form = Literal["map", "attention", "pooled"]
@@ -23,8 +28,43 @@ class Spec(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
+@dataclass(frozen=True)
+class Accepts:
+    """The Python types that an option takes before it is parsed, for `kdcache.keywords`."""
+
+    types: str
+
+
 def option(default: Any, text: str, **constraints: Any) -> Any:
     return Field(default, description=text, **constraints)
+
+
+class Place(Spec):
+    """Where something is that a cache or a run refers to."""
+
+    location: str
+    relative_location: str | None = None  # for when both are moved or copied together
+
+    @staticmethod
+    def of(location: object, home: object) -> "Place":
+        """`home` is the cache or the run."""
+        text = str(location)
+        is_local = Path(text).is_absolute() and "://" not in str(home)
+        relative = os.path.relpath(text, Path(str(home)).resolve()) if is_local else None
+        return Place(location=text, relative_location=relative)
+
+    def find(self, home: object) -> str:
+        """The relative place wins, so that a copied project reads its own files."""
+        if self.relative_location and "://" not in str(home):
+            beside = os.path.normpath(Path(str(home)).resolve() / self.relative_location)
+            if is_there(beside):
+                return beside
+        return self.location
+
+
+def is_there(location: str) -> bool:
+    """A location may name a split of a file, after a #."""
+    return any(Path(path).exists() for path in (location, location.rpartition("#")[0]) if path)
 
 
 class Preprocessing(Spec):
@@ -41,6 +81,10 @@ class Preprocessing(Spec):
     def channels(self) -> int:
         return len(self.mean)
 
+    @property
+    def as_options(self) -> dict[str, object]:
+        return {"--image-size": self.size, "--normalize": (self.mean, self.std)}
+
 
 class Canvas(Spec):
     """The working resolution: every image is decoded to this shape before views are cut."""
@@ -54,6 +98,22 @@ class Canvas(Spec):
         return (*self.size, self.channels)
 
 
+class Views(Spec):
+    """How the views of a sample are made."""
+
+    augment: str
+    canvas: Canvas
+    renderer: int
+
+
+class Witness(Spec):
+    """A few values of one rendered row, to notice a renderer or a decoder that has changed."""
+
+    samples: tuple[int, int]  # the sample and its mix partner
+    parameters: tuple[float, ...]
+    values: str  # base64
+
+
 class Layout(Spec):
     """What the axes of one sample of a layer's output mean."""
 
@@ -65,22 +125,3 @@ class Layout(Spec):
     def channel_axis(self) -> int:
         """Counted with the batch axis."""
         return 1 if self.kind == "chw" else -1
-
-    @staticmethod
-    def of(shape: tuple[int, ...], image_size: tuple[int, int]) -> "Layout":
-        aspect = image_size[1] / image_size[0]
-        if len(shape) == 2:
-            return Layout(kind="tokens", grid=_token_grid(shape[0], aspect))
-        if len(shape) == 3:
-            # The two spatial axes are the pair whose ratio is the image's.
-            first, last = (abs(shape[i + 1] - shape[i] * aspect) for i in (0, 1))
-            return Layout(kind="hwc" if first < 1 and last > max(1, aspect) else "chw")
-        return Layout(kind="vector")
-
-
-def _token_grid(tokens: int, aspect: float) -> tuple[int, int]:
-    for patches in range(tokens, max(tokens - 10, 0), -1):
-        height = max(1, round(math.sqrt(patches / aspect)))
-        if patches % height == 0 and abs(patches // height - height * aspect) < 1:
-            return height, patches // height
-    return 1, tokens

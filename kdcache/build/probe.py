@@ -1,57 +1,63 @@
-"""A linear head on the cached embeddings, cross-fitted: no image's label shapes its own logits."""
+"""A linear head on cached features, cross-fitted: no label shapes the logits of a view that shows
+its sample."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from kdcache.build.rows import Rows, encoding_errors
 from kdcache.errors import KdcacheError
 from kdcache.inputs.scan import is_held_out
+from kdcache.losses.forms import as_map
 from kdcache.progress import progress
 from kdcache.store.arrays import Array
-from kdcache.store.manifest import LOGITS
-from kdcache.store.table import EMPTY_SLOT
+from kdcache.store.manifest import ArraySpec
 from kdcache.stream.cache import Cache
-from kdcache.stream.encodings import encoding_of
 from kdcache.stream.replay import ReplayStream
+from kdcache.tasks.common.base import Task
 
-HEADS = "probe"  # the column that keeps them
 FOLDS = 5
+# The folds that each head does not see. Only a view that mixes two samples needs the pairs.
+UNSEEN = (*((fold,) for fold in range(FOLDS)), *combinations(range(FOLDS), 2))
 STRENGTHS = (1.0, 0.1, 0.01, 0.001, 0.0001)
 _VIEWS_FITTED = 4
 _ITERATIONS = 60
 
+Loss = Callable[[Tensor, Tensor], Tensor]
+
 
 @dataclass(frozen=True)
 class Probe:
-    heads: Tensor  # (FOLDS, dimensions + 1, classes); the last row is the bias
-    folds: Array  # for each sample, the head that did not see it; -1 if none did
-    summary: dict[str, Any]
+    heads: Tensor  # (heads, dimensions + 1, classes), as in UNSEEN; the last row is the bias
+    folds: Array  # of each sample; -1 if no head saw it
 
-    def logits(self, embeddings: Tensor, folds: Array | None = None) -> Tensor:
-        """Images that no head saw get the mean of the heads."""
-        logits = _apply(self.heads.mean(0), embeddings)
-        for fold, head in enumerate(self.heads if folds is not None else ()):
-            chosen = torch.from_numpy(np.asarray(folds == fold))
-            logits[chosen] = _apply(head, embeddings[chosen])
+    def logits(self, vectors: Tensor, shown: Array | None) -> Tensor:
+        """Views of samples that no head saw get the mean of the heads."""
+        heads = self.heads.to(vectors.device)
+        logits = _apply(heads[:FOLDS].mean(0), vectors)
+        if shown is not None:
+            seen = np.bitwise_or.reduce((1 << (self.folds[shown] + 1)) >> 1, axis=0)
+            for head, unseen in zip(heads, UNSEEN, strict=False):
+                chosen = torch.from_numpy(seen == sum(1 << fold for fold in unseen))
+                logits[chosen] = _apply(head, vectors[chosen])
         return logits
 
 
-def _apply(head: Tensor, embeddings: Tensor) -> Tensor:
-    return torch.addmm(head[-1], embeddings, head[:-1])
+def _apply(head: Tensor, vectors: Tensor) -> Tensor:
+    return vectors @ head[:-1] + head[-1]
 
 
-def embedding_name(cache: Cache) -> str:
-    return f"{cache.manifest.embedding}:pooled"
+def as_vectors(features: Tensor, array: ArraySpec) -> Tensor:
+    """(N, D), or (N, H, W, D) for a map."""
+    return as_map(features, array.layout).permute(0, 2, 3, 1) if array.form == "map" else features
 
 
 def folds_of(cache: Cache) -> Array:
-    """Each class is spread evenly over the folds, and copies of one image share a fold."""
+    """Each class is spread evenly over the folds, and copies of one sample share a fold."""
     table = cache.table
     # The tenth that --holdout and sweeps rank on never reaches the head.
     fitted = table.live & (table.labels >= 0) & ~is_held_out(table.hashes)
@@ -62,69 +68,95 @@ def folds_of(cache: Cache) -> Array:
     return folds
 
 
-def fit_probe(cache: Cache, memory: int, device: torch.device) -> Probe:
-    table, classes, folds = cache.table, len(cache.manifest.classes), folds_of(cache)
+def fit_probe(
+    cache: Cache, array: str, task: Task, memory: int, device: torch.device
+) -> tuple[Probe, dict[str, Any]]:
+    classes, folds = len(cache.spec.classes), folds_of(cache)
     fitted = folds >= 0
-    if fitted.sum() < 2 * classes or len(np.unique(folds[fitted])) < FOLDS:
+    fewest = 2 * classes if task.labels == "class" else 0
+    if fitted.sum() < fewest or len(np.unique(folds[fitted])) < FOLDS:
         raise KdcacheError(
-            f"--head probe needs a few labelled images of each class, and there are {fitted.sum()} "
-            f"to fit for {classes} classes. Label more and run this again; the embeddings are kept."
+            f"--head probe needs a few labelled samples of each class, and there are {fitted.sum()} "
+            f"to fit for {classes} classes. Label more and run this again; the features are kept."
         )
-    embeddings, samples = _training_rows(cache, fitted, memory)
-    labels, row_folds = (torch.from_numpy(a[samples]).to(device) for a in (table.labels, folds))
-    embeddings = embeddings.to(device)
-    centre, spread = embeddings.mean(0), embeddings.var(0).mean().sqrt().clamp(min=1e-12)
-    inputs = embeddings.sub_(centre).div_(spread)
+    inputs, targets, samples = (
+        x.to(device) for x in _training_rows(cache, array, task, fitted, memory)
+    )
+    row_folds = torch.from_numpy(folds).to(device)[samples]
+    centre, spread = inputs.mean(0), inputs.var(0).mean().sqrt().clamp(min=1e-12)
+    inputs.sub_(centre).div_(spread)
+    offset, unit = inputs.new_zeros(classes), inputs.new_ones(classes)
+    if task.activation is None:  # quantities on any scale
+        offset = targets.nanmean(0).nan_to_num()
+        unit = (targets - offset).square().nanmean(0).sqrt().nan_to_num().clamp(min=1e-30)
+        targets = (targets - offset) / unit
+    loss = task.probe_loss(targets, classes)
+    scales = np.geomspace(0.25, 16, 37).tolist() if task.activation else [1.0]
 
-    heads = inputs.new_zeros(FOLDS, inputs.shape[1] + 1, classes)
-    best: tuple[float, float, float, Tensor] | None = None
+    def fit(unseen: tuple[int, ...], strength: float, start: Tensor) -> Tensor:
+        seen = ~torch.isin(row_folds, row_folds.new_tensor(unseen))
+        return _fit_head(inputs[seen], targets[seen], loss, strength, start)
+
+    heads = [inputs.new_zeros(inputs.shape[1] + 1, classes)] * FOLDS
+    best: tuple[float, float, float, list[Tensor]] | None = None
     with progress("Fitting the probe", len(STRENGTHS) * FOLDS, "fits") as advance:
         for strength in STRENGTHS:  # strongest first, so that each fit starts near its answer
-            unseen = inputs.new_empty(len(inputs), classes)
-            for fold in range(FOLDS):
-                held = row_folds == fold
-                heads[fold] = _fit_head(inputs[~held], labels[~held], strength, heads[fold])
-                unseen[held] = _apply(heads[fold], inputs[held])
-                advance(1)
-            loss, scale = _calibrate(unseen, labels)
-            if best and loss > best[0]:
+            heads = [
+                fit(unseen, strength, head) for unseen, head in zip(UNSEEN, heads, strict=False)
+            ]
+            held_out = inputs.new_empty(len(inputs), classes)
+            for fold, head in enumerate(heads):
+                held_out[row_folds == fold] = _apply(head, inputs[row_folds == fold])
+            error, scale = min((loss(held_out * scale, targets).item(), scale) for scale in scales)
+            advance(FOLDS)
+            if best and error > best[0]:
                 break
-            best = (loss, strength, scale, heads.clone())
+            best = (error, strength, scale, heads)
     assert best
     _, strength, scale, heads = best
-    weights = heads[:, :-1] / spread
-    heads = torch.cat([weights, heads[:, -1:] - (centre @ weights)[:, None]], dim=1) * scale
+    if cache.viewer.mix_group > 1:  # from zero, since any other start has seen one of the folds
+        heads += [fit(unseen, strength, torch.zeros_like(heads[0])) for unseen in UNSEEN[FOLDS:]]
+    stacked = torch.stack(heads) * scale * unit
+    weights = stacked[:, :-1] / spread
+    stacked = torch.cat([weights, stacked[:, -1:] + offset - (centre @ weights)[:, None]], dim=1)
     summary = {"images": int(fitted.sum()), "strength": strength, "temperature": 1 / scale}
-    return Probe(heads.cpu(), folds, summary)
+    return Probe(stacked.cpu(), folds), summary
 
 
-def _training_rows(cache: Cache, fitted: Array, memory: int) -> tuple[Tensor, Array]:
-    """Unmixed rows of the first few views, as many as fit in the budget."""
-    name = embedding_name(cache)
-    room = memory // 4 // (4 * (cache.arrays[name].shape[0] + len(cache.manifest.classes)))
+def _training_rows(
+    cache: Cache, array: str, task: Task, fitted: Array, memory: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Vectors, targets and samples of unmixed rows of the first few views, as many as fit."""
+    spec, classes, placed = cache.arrays[array], len(cache.spec.classes), task.labels_are_placed
     stream = ReplayStream.of(
-        cache,
-        names=[name],
-        with_images=False,
-        excluded=~fitted,
-        batch_size=1024,
-        seed=0,
-        memory=memory,
+        cache, [array], 8 if placed else 1024, 0, with_inputs=placed, memory=memory
     )
-    embeddings, samples = [], []
+    stream, room, rows = stream.only(fitted), memory // 4, []
     for batch in (
         b for view in range(min(cache.views, _VIEWS_FITTED)) for b in stream.batches(view)
     ):
-        unmixed = slice(None) if batch.mix_weights is None else batch.mix_weights == 0
-        embeddings.append(batch.features[name][unmixed])
-        samples.append(batch.sample_ids[unmixed])
-        if (room := room - len(batch)) < 0:
+        vectors = as_vectors(batch.features[array], spec)
+        targets, known = task.probe_targets(batch, vectors, classes)
+        by_row = (-1, *[1] * (known.dim() - 1))
+        if batch.mix_weights is not None:
+            known = known & (batch.mix_weights == 0).view(by_row)
+        rows.append(
+            (vectors[known], targets[known], batch.sample_ids.view(by_row).expand_as(known)[known])
+        )
+        if (room := room - 4 * int(known.sum()) * (vectors.shape[-1] + classes)) < 0:
             break
-    return torch.cat(embeddings), torch.cat(samples).numpy()
+    if sum(len(samples) for _, _, samples in rows) < FOLDS:
+        raise KdcacheError(
+            "--head probe learns from unmixed views, and there are too few. Mix less."
+        )
+    vectors, targets, samples = (torch.cat(column) for column in zip(*rows, strict=True))
+    return vectors, targets, samples
 
 
-def _fit_head(inputs: Tensor, labels: Tensor, strength: float, start: Tensor) -> Tensor:
-    """Logistic regression with an L2 penalty, which also keeps an unseen class's bias finite."""
+def _fit_head(
+    inputs: Tensor, targets: Tensor, loss: Loss, strength: float, start: Tensor
+) -> Tensor:
+    """With an L2 penalty, which also keeps an unseen class's bias finite."""
     head = start.clone().requires_grad_()
     optimizer = torch.optim.LBFGS(
         [head],
@@ -136,41 +168,11 @@ def _fit_head(inputs: Tensor, labels: Tensor, strength: float, start: Tensor) ->
 
     def objective() -> Tensor:
         optimizer.zero_grad()
-        loss = F.cross_entropy(_apply(head, inputs), labels) + strength / 2 * head.square().sum()
-        loss.backward()
-        return loss
+        value = loss(_apply(head, inputs), targets) + strength / 2 * head.square().sum()
+        value.backward()
+        return value
 
     with torch.enable_grad():
-        optimizer.step(objective)
+        if len(inputs):
+            optimizer.step(objective)
     return head.detach()
-
-
-def _calibrate(logits: Tensor, labels: Tensor) -> tuple[float, float]:
-    """The least cross-entropy that scaling the logits reaches, and that scale."""
-    # A little smoothing keeps the scale finite where the head makes no mistake.
-    smoothing = 1 / (len(labels) + 2)
-    scales = np.geomspace(0.25, 16, 37).tolist()
-    return min(
-        (F.cross_entropy(logits * s, labels, label_smoothing=smoothing).item(), s) for s in scales
-    )
-
-
-def probe_rows(cache: Cache, probe: Probe, is_new_fit: bool) -> Iterator[Rows]:
-    """The head's logits for every unit that lacks them."""
-    source, target = cache.arrays[embedding_name(cache)], cache.arrays[LOGITS]
-    for block, (start, count) in enumerate(cache.blocks()):
-        samples = cache.samples_by_slot[start : start + count]
-        live = np.flatnonzero(samples != EMPTY_SLOT)
-        for view in range(cache.views):
-            if not is_new_fit and cache.reader.is_whole(target, view, block):
-                continue
-            stored = cache.reader.read(source, view, start, count)
-            embeddings = encoding_of(source).decode(
-                {k: torch.from_numpy(v[live]) for k, v in stored.items()}
-            )
-            logits = probe.logits(embeddings, probe.folds[samples[live]])
-            parts = encoding_of(target).encode(logits)
-            errors = {LOGITS: encoding_errors(LOGITS, target, logits, parts)} if len(live) else {}
-            yield Rows(
-                block, view, live, samples[live], {LOGITS: parts}, ends_unit=True, errors=errors
-            )

@@ -1,31 +1,31 @@
 """Running the teacher over the missing units. Decoding runs ahead of it in the background."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kdcache import losses
+from kdcache.build.panel import Panel
 from kdcache.build.plan import Plan
-from kdcache.build.teacher import Teacher
+from kdcache.build.request import Request
 from kdcache.build.work import BlockWork
 from kdcache.errors import KdcacheError
-from kdcache.inputs.image.views.draw import draw, parse_augment, partner_offsets
-from kdcache.inputs.image.views.render import render
-from kdcache.inputs.pool import Decoder, Planes, Pool
-from kdcache.inputs.source import Source
-from kdcache.specs import PIXELS
+from kdcache.inputs.base import Planes
+from kdcache.inputs.batch import Batch
+from kdcache.inputs.pool import Decoder, Pool
 from kdcache.store.arrays import Array
-from kdcache.store.files import Files
 from kdcache.store.manifest import LOGITS, VIEWS, ArraySpec
 from kdcache.store.reader import Reader
 from kdcache.store.table import EMPTY_SLOT
-from kdcache.stream.base import with_partners
+from kdcache.stream.base import Labels, Renderer, Slab, with_partners
 from kdcache.stream.encodings import Parts, encoding_of
-from kdcache.stream.fresh import relative_aspects
+from kdcache.tasks.common.base import Task
+from kdcache.tasks.common.evidence import MIN_SAMPLES_TO_JUDGE, Evidence
 from kdcache.threads import prefetch
 from kdcache.transfer import to_device
 
@@ -33,7 +33,7 @@ _BATCHES_AHEAD = 3
 _ROWS_MEASURED = 16
 
 
-@dataclass
+@dataclass(frozen=True)
 class Rows:
     """Some rows of one block and view, on their way to the disk."""
 
@@ -43,11 +43,15 @@ class Rows:
     samples: Array
     arrays: dict[str, Parts] = field(default_factory=dict)
     ends_unit: bool = False
-    # Set where the teacher ran: each row's sum by array, its top class, and the encodings' errors.
+    # Set where the teacher ran: each row's sum by array, what judges it, and the encodings' errors.
     sums: Parts = field(default_factory=dict)
-    predicted: Tensor | None = None
+    evidence: Evidence | None = None
     errors: dict[str, Parts] = field(default_factory=dict)
     copied: torch.cuda.Event | None = None
+
+    @property
+    def computed(self) -> int:
+        return len(self.positions) if self.sums else 0
 
     def on_host(self) -> "Rows":
         if self.copied:
@@ -64,12 +68,12 @@ class _Input:
     is_first: bool = False
 
 
-def encoding_errors(name: str, array: ArraySpec, values: Tensor, parts: Parts) -> Parts:
+def encoding_errors(array: ArraySpec, values: Tensor, parts: Parts, task: Task) -> Parts:
     encoding = encoding_of(array)
     values, parts = values[:_ROWS_MEASURED], {k: v[:_ROWS_MEASURED] for k, v in parts.items()}
     wrong = (encoding.decode(parts) - values).norm()
     errors = {"relative_error": wrong / values.norm().clamp(min=1e-30)}
-    if name == LOGITS and array.layout.kind != "tokens":
+    if array.layer is None and task.activation == "softmax":
         for t in (1, 4):
             errors[f"kl_at_t{t}"] = (
                 losses.kd(encoding.decode(parts, t), values, t).clamp(min=0) / t**2
@@ -79,22 +83,31 @@ def encoding_errors(name: str, array: ArraySpec, values: Tensor, parts: Parts) -
 
 class RowMaker:
     def __init__(
-        self,
-        files: Files,
-        plan: Plan,
-        source: Source,
-        teacher: Teacher,
-        batch_size: int,
-        memory: int,
+        self, request: Request, plan: Plan, panel: Panel, batch_size: int, to_judge: int
     ) -> None:
-        self._files, self._plan, self._source, self._teacher = files, plan, source, teacher
-        self._batch_size, self._memory = batch_size, memory
+        """The first `to_judge` labelled samples come with evidence of what the teacher means."""
+        self._files, self._source, self._memory = (
+            request.files,
+            request.source,
+            request.options.memory,
+        )
+        self._plan, self._panel, self._batch_size = plan, panel, batch_size
+        spec, table, task = plan.manifest.spec, plan.table, panel.task
+        self._viewers = [task.input.viewer(own.preprocessing, spec.views) for own in spec.teachers]
+        self._labels = Labels.of(
+            spec.labels, table.labels, table.values, spec.label_map, len(spec.classes)
+        )
+        is_judged = to_judge >= MIN_SAMPLES_TO_JUDGE and not spec.has_fitted_head
+        self._to_judge, self._judged = to_judge * is_judged, set[int]()
         self._arrays = plan.manifest.planned.arrays
         size = plan.manifest.block_size
         self._samples = plan.table.samples_by_slot(size).reshape(-1, size)
         self._counts = plan.table.rows_by_block(size)
 
-    def teacher_rows(self, work: list[BlockWork]) -> int:
+    def is_judging(self) -> bool:
+        return len(self._judged) < self._to_judge
+
+    def teacher_rows(self, work: Sequence[BlockWork]) -> int:
         """At most how many rows the teacher must run on."""
         return sum(
             int((self._samples[item.block] != EMPTY_SLOT).sum())
@@ -106,14 +119,12 @@ class RowMaker:
     def _from_teacher(self, names: list[str]) -> list[str]:
         return [name for name in names if name != VIEWS and self._arrays[name].per_view]
 
-    def rows(self, work: list[BlockWork]) -> Generator[Rows, None, None]:
+    def rows(self, work: Sequence[BlockWork]) -> Generator[Rows, None, None]:
         with closing(prefetch(self._inputs(work), _BATCHES_AHEAD)) as inputs:
             for item in inputs:
-                if item.names:
-                    self._run_teacher(item)
-                yield item.rows
+                yield self._run_teacher(item) if item.names else item.rows
 
-    def _inputs(self, work: list[BlockWork]) -> Iterator[_Input]:
+    def _inputs(self, work: Sequence[BlockWork]) -> Iterator[_Input]:
         work = [item for item in work if item.missing]
         following = self._pool(work[0].block) if work else None
         for number, item in enumerate(work):
@@ -125,7 +136,7 @@ class RowMaker:
             # The first view decodes the block. The later ones have time to decode the next block.
             step = -(-self._batch_size // max(len(item.missing) - 1, 1))
             for order, (view, names) in enumerate(item.missing.items()):
-                for piece in self._unit(item.block, view, names, pool):
+                for piece in self._unit(item, view, names, pool):
                     yield piece
                     if order and len(waiting) and piece.names:
                         following.get(waiting[:step])
@@ -135,12 +146,13 @@ class RowMaker:
         """Indexed by position in the block."""
         table, samples = self._plan.table, self._samples[block, : self._counts[block]]
         keys = [table.keys[sample] for sample in samples]
-        canvas = self._plan.manifest.canvas
-        decoder = Decoder(self._source, keys, table.hashes[samples], table.sizes[samples], canvas)
-        return Pool(decoder, self._memory // 2, self._teacher.placement.device)
+        decoder = Decoder(
+            self._source, keys, table.hashes[samples], table.sizes[samples], self._viewers[0]
+        )
+        return Pool(decoder, self._memory // 2, self._panel.device)
 
-    def _unit(self, block: int, view: int, names: list[str], pool: Pool) -> Iterator[_Input]:
-        samples = self._samples[block]
+    def _unit(self, work: BlockWork, view: int, names: list[str], pool: Pool) -> Iterator[_Input]:
+        block, samples = work.block, self._samples[work.block]
         live = np.flatnonzero(samples != EMPTY_SLOT)
 
         def rows(positions: Array, arrays: dict[str, Tensor]) -> Rows:
@@ -153,14 +165,16 @@ class RowMaker:
         else:
             manifest = self._plan.manifest
             start, count = block * manifest.block_size, int(self._counts[block])
-            stored = Reader(self._files, manifest).read(self._arrays[VIEWS], view, start, count)
+            stored = Reader(self._files, manifest, commits=[work.commit]).read(
+                self._arrays[VIEWS], view, start, count
+            )
             parameters = stored["values"][live]
         if embedded := [name for name in names if not self._arrays[name].per_view]:
             for start in range(0, len(live), self._batch_size):
                 planes = pool.get(positions := live[start : start + self._batch_size])
                 yield _Input(rows(positions, {name: planes[name] for name in embedded}))
         if wanted := self._from_teacher(names):
-            partners = live + partner_offsets(parameters)
+            partners = live + self._viewers[0].mixing(parameters)[0]
             usable = np.flatnonzero(samples[partners] != EMPTY_SLOT)
             batches = -(-len(usable) // self._batch_size)
             for number, chosen in enumerate(np.array_split(usable, batches) if batches else ()):
@@ -175,39 +189,55 @@ class RowMaker:
     def _draw(self, block: int, view: int, live: Array) -> Array:
         manifest = self._plan.manifest
         sizes = self._plan.table.sizes[self._samples[block, live]]
-        rng = np.random.default_rng([manifest.seed, block, view, 1])
-        aspects = relative_aspects(sizes, manifest.preprocessing.size)
-        return draw(parse_augment(manifest.augment), rng, manifest.canvas, aspects, live)
+        rng = np.random.default_rng([manifest.spec.seed, block, view, 1])
+        return self._viewers[0].draw(rng, sizes, live)
 
-    def _run_teacher(self, item: _Input) -> None:
+    def _run_teacher(self, item: _Input) -> Rows:
         assert item.planes is not None and item.parameters is not None
-        device, rows = self._teacher.placement.device, item.rows
+        panel, device, rows = self._panel, self._panel.device, item.rows
 
         def to_host(tensors: Parts) -> Parts:
             is_cuda = device.type == "cuda"
             return {k: v.to("cpu", non_blocking=is_cuda) for k, v in tensors.items()}
 
-        pixels = to_device(item.planes[PIXELS], device)
-        images = render(
-            pixels, item.parameters, self._plan.manifest.preprocessing, self._teacher.layout
-        )
-        outputs = self._teacher.run(images, item.names)
+        planes = {name: to_device(plane, device) for name, plane in item.planes.items()}
+        inputs = [
+            viewer.render(planes, item.parameters, teacher.layout)
+            for viewer, teacher in zip(self._viewers, panel.teachers, strict=True)
+        ]
+        outputs, arrays, errors = panel.run(inputs, item.names), {}, {}
         for name, values in outputs.items():
             array = self._arrays[name]
-            if values.shape != (len(images), *array.shape):
+            if values.shape != (len(rows.positions), *array.shape):
                 raise KdcacheError(
-                    f"The teacher gave {name} of shape {tuple(values.shape)} for {len(images)} "
-                    f"images, not rows of {array.shape}. Choose a layer whose shape is fixed."
+                    f"The teacher gave {name} of shape {tuple(values.shape)} for a batch of "
+                    f"{len(rows.positions)}, not rows of {array.shape}. Choose a layer whose shape "
+                    "is fixed."
                 )
             parts = encoding_of(array).encode(values)
-            rows.arrays[name] = to_host(parts)
+            arrays[name] = to_host(parts)
             if item.is_first:
-                rows.errors[name] = to_host(encoding_errors(name, array, values, parts))
-        rows.sums = to_host(
-            {name: values.sum(tuple(range(1, values.dim()))) for name, values in outputs.items()}
+                errors[name] = to_host(encoding_errors(array, values, parts, panel.task))
+        sums = to_host({name: x.sum(tuple(range(1, x.dim()))) for name, x in outputs.items()})
+        evidence = self._evidence(item, outputs[LOGITS]) if LOGITS in outputs else None
+        copied = torch.cuda.Event() if device.type == "cuda" else None
+        if copied:
+            copied.record()
+        return replace(
+            rows, arrays=arrays, errors=errors, sums=sums, evidence=evidence, copied=copied
         )
-        if LOGITS in outputs and outputs[LOGITS].dim() == 2:
-            rows.predicted = to_host({LOGITS: outputs[LOGITS].argmax(1)})[LOGITS]
-        if device.type == "cuda":
-            rows.copied = torch.cuda.Event()
-            rows.copied.record()
+
+    def _evidence(self, item: _Input, logits: Tensor) -> Evidence | None:
+        samples = item.rows.samples
+        new = set(samples[self._labels.known[samples]].tolist()) - self._judged
+        if not new or not self.is_judging() or item.rows.view:
+            return None
+        assert item.planes is not None and item.parameters is not None
+        self._judged |= new
+        renderer = Renderer(self._viewers[0], self._labels, self._panel.device)
+        batch = renderer.batch(Slab(samples, samples, item.parameters, item.planes), {})
+        return self._judge(logits, batch)
+
+    @cached_property
+    def _judge(self) -> Callable[[Tensor, Batch], Evidence]:
+        return self._panel.task.judge(self._panel.teachers[0].layers)

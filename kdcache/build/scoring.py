@@ -1,74 +1,95 @@
 """The teacher's validation score, recorded so that no later command needs the teacher."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from kdcache.build.probe import Probe
-from kdcache.build.teacher import Teacher
-from kdcache.inputs.image.sources.opening import CODE_KINDS
+from kdcache.build.heads import Head
+from kdcache.build.panel import Panel
+from kdcache.inputs.batch import Batch
+from kdcache.models.placement import laid_out
+from kdcache.progress import progress
 from kdcache.store.arrays import Array
 from kdcache.store.files import digest
-from kdcache.store.manifest import LOGITS, Manifest
-from kdcache.stream.batch import Batch
-from kdcache.tasks import TASKS
-from kdcache.tasks.classification import joined
-from kdcache.training.validation import Validation
-from kdcache.training.world import World
-from kdcache.workflows.inputs import Images
+from kdcache.store.manifest import LOGITS
+from kdcache.stream.scanned import Scanned
+from kdcache.tasks.common.base import Network
 
-PREDICTIONS, EMBEDDINGS = "validation", "validation-embeddings"
+ANSWERS, EMBEDDINGS = SCORED_COLUMNS = ("validation", "validation-embeddings")
 
 
 def score_teacher(
-    teacher: Teacher,
-    manifest: Manifest,
-    images: Images,
-    probe: Probe | None,
-    columns: dict[str, Array],
+    panel: Panel,
+    data: Scanned,
+    head: Head | None,
+    before: Mapping[str, Any] | None,
+    is_same_head: bool,
+    columns: Mapping[str, Array],
     batch_size: int,
-) -> dict[str, Any]:
-    """Updates `columns`. The teacher runs only if the images are not those already scored."""
-    task, samples, classes = teacher.task, images.samples, manifest.classes
-    stream = images.stream(
-        manifest.preprocessing,
-        0,
-        batch_size=batch_size,
-        device=teacher.placement.device,
-        layout=teacher.layout,
-    )
-    before = manifest.statistics.get("validation") or {}
+) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The record of its scores, and the columns that go with it."""
+    task, spec, samples, before = panel.task, panel.spec, data.samples, before or {}
     record = {
-        "location": None if images.source.kind in CODE_KINDS else str(images.source),
         "samples": len(samples),
-        "images": digest(np.sort(samples.hashes).tobytes()),
-        "listing": digest(samples.hashes.tobytes() + stream.labels.tobytes()),
+        "left_out": data.left_out,
+        "content": digest(samples.hashes.tobytes()),
+        "listing": data.digest,
     }
-    is_known = before.get("listing") == record["listing"]
-    if is_known and probe is None:
-        return before | record
-    validation = Validation(task, stream, classes, teacher.placement, World())
-    module = teacher.model.module
-    if probe is not None:
-        if not is_known or EMBEDDINGS not in columns:
-            name = f"{manifest.embedding}:pooled"
-            found = validation.observe(
-                module, lambda x: teacher.run(x, [name])[name], lambda x, _: x.cpu()
+    if is_same_head and before.get("listing") == record["listing"]:
+        return dict(before) | record, {}
+    kept: dict[str, Array] = {}
+    if head and task.probe_form == "pooled" and task.scored == "logits":
+        # Its inputs are small enough to keep, so that a new fit needs no teacher.
+        if EMBEDDINGS not in columns or before.get("content") != record["content"]:
+            found = (
+                _run(panel, inputs, head.arrays) for inputs, _ in _batches(panel, data, batch_size)
             )
-            columns[EMBEDDINGS] = torch.cat(found).numpy()
-        embeddings = torch.from_numpy(columns[EMBEDDINGS])
-        batch = Batch(embeddings, torch.from_numpy(stream.labels), torch.arange(len(samples)))
-        prediction = embeddings if task.name == "embedding" else probe.logits(embeddings)
-        observations = [task.observe(prediction, batch)]
-    elif task is TASKS["classification"]:
-        observations = validation.observe(module, lambda x: teacher.run(x, [LOGITS])[LOGITS])
+            kept[EMBEDDINGS] = torch.cat([torch.cat(x, 1).cpu() for x in found]).numpy()
+        widths = [panel.feature(name).shape[0] for name in head.arrays]
+        embeddings = torch.from_numpy({**columns, **kept}[EMBEDDINGS])
+        batch = Batch(embeddings, torch.from_numpy(data.labels.rows), torch.arange(len(samples)))
+        scored = iter([(head.logits(embeddings.split(widths, 1)), batch)])
     else:
-        has_logits = manifest.embedding == "penultimate"
-        observations = validation.observe(
-            module, task.predictor(module, teacher.layers, has_logits)
+        scored = (
+            (_predict(panel, head, x), batch) for x, batch in _batches(panel, data, batch_size)
         )
-    if task is TASKS["classification"]:
-        columns[PREDICTIONS] = np.stack([samples.hashes, joined(observations)["predicted"]])
-    scores = task.score(observations, classes)
-    return record | {key: value for key, value in scores.items() if isinstance(value, float)}
+    observations, answers = [], []
+    for prediction, batch in scored:
+        observations.append(task.observe(prediction, batch))
+        if (answer := task.answers(prediction)) is not None:
+            answers.append(answer.cpu())
+    if answers:
+        kept[ANSWERS] = np.stack([samples.hashes, torch.cat(answers).numpy()])
+    scores = task.score(observations, spec.classes)
+    return record | {key: value for key, value in scores.items() if isinstance(value, float)}, kept
+
+
+def _batches(panel: Panel, data: Scanned, size: int) -> Iterator[tuple[list[Tensor], Batch]]:
+    """Each teacher's inputs, and the first one's batch."""
+    viewers = (panel.task.input.viewer(own.preprocessing) for own in panel.spec.teachers)
+    streams = [data.stream(viewer, size, panel.device).batches(0) for viewer in viewers]
+    with progress("Scoring the teacher", len(data.samples)) as advance:
+        for batches in zip(*streams, strict=True):
+            yield [batch.inputs for batch in batches], batches[0]
+            advance(len(batches[0]))
+
+
+def _run(panel: Panel, inputs: Sequence[Tensor], names: Sequence[str]) -> list[Tensor]:
+    outputs = panel.run(inputs, names)
+    return [outputs[name] for name in names]
+
+
+def _predict(panel: Panel, head: Head | None, inputs: Sequence[Tensor]) -> Any:
+    task, spec, teacher = panel.task, panel.spec, panel.teachers[0]
+    if task.scored == "predictor":
+        network = Network(teacher.model.module, teacher.layers, len(spec.classes), None)
+        with teacher.placement.autocast():
+            return task.predictor(network)(laid_out(inputs[0], teacher.layout))
+    if task.scored == "embedding":
+        return _run(panel, inputs, [f"{spec.teachers[0].embedding}:pooled"])[0]
+    return (
+        head.logits(_run(panel, inputs, head.arrays)) if head else _run(panel, inputs, [LOGITS])[0]
+    )

@@ -9,7 +9,7 @@ from kdcache.build.plan import Plan
 from kdcache.build.rows import Rows
 from kdcache.errors import KdcacheError
 from kdcache.inputs.source import Source
-from kdcache.store.commits import Commit, unit_key, write_commit
+from kdcache.store.commits import Commit, CommitLog, unit_key
 from kdcache.store.files import Files
 from kdcache.store.manifest import LOGITS, Manifest
 from kdcache.store.writer import UnitWriter
@@ -31,10 +31,11 @@ def check_values(rows: Rows, plan: Plan, source: Source) -> None:
     """Refuse what would otherwise be stored as NaN or infinity."""
     for name, sums in rows.on_host().sums.items():
         if len(bad := np.flatnonzero(~np.isfinite(sums.numpy()))):
-            image = source.name_of(plan.table.keys[rows.samples[bad[0]]])
+            sample = source.name_of(plan.table.keys[rows.samples[bad[0]]])
             raise KdcacheError(
-                f"The teacher gave a non-finite value (NaN or infinity) in {name} for {image}. "
-                "Check its weights and --normalize; on a GPU, try --precision fp32."
+                f"The teacher gave a non-finite value (NaN or infinity) in {name} for {sample}. "
+                "Check its weights and --normalize, and --teacher-gives logits if its output is not "
+                "always between 0 and 1. On a GPU, try --precision fp32."
             )
         halves = [part.numpy() for part in rows.arrays[name].values() if part.element_size() == 2]
         # An overflowed float16 has all its exponent bits set; testing that is faster than isinf.
@@ -51,15 +52,25 @@ class Sink:
     def __init__(self, files: Files, plan: Plan, source: Source, commits: Iterable[Commit]) -> None:
         self._files, self._plan, self._source = files, plan, source
         self._commits = {commit.block: commit for commit in commits}
+        self._logs: dict[int, CommitLog] = {}  # of the one block that is being written
+        self._computed = 0
         self._counts = plan.table.rows_by_block(plan.manifest.block_size)
         self._writers: dict[str, UnitWriter] = {}
         self._errors: dict[str, dict[str, float]] = {}
 
-    def write(self, rows: Iterable[Rows]) -> None:
+    def write(self, rows: Iterable[Rows]) -> int:
+        """Returns how many of them the teacher ran on."""
         drain(rows, self._take, _BATCHES_WAITING)
+        self._close_log()
+        return self._computed
+
+    def _close_log(self) -> None:
+        if self._logs:
+            self._logs.popitem()[1].close()
 
     def _take(self, rows: Rows) -> None:
         check_values(rows, self._plan, self._source)
+        self._computed += rows.computed
         manifest = self._plan.manifest
         arrays = manifest.planned.arrays
         for name, parts in rows.arrays.items():
@@ -70,9 +81,15 @@ class Sink:
         for name, errors in rows.errors.items():
             self._errors[name] = {key: float(value) for key, value in errors.items()}
         if rows.ends_unit:
-            commit, count = self._commits[rows.block], int(self._counts[rows.block])
-            for name, writer in self._writers.items():
-                unit = writer.finish(count, self._errors.get(name, {}))
-                commit.units[unit_key(arrays[name], rows.view)] = unit
-            write_commit(self._files, commit)
+            if rows.block not in self._logs:
+                self._close_log()
+                self._logs[rows.block] = CommitLog(self._files, self._commits[rows.block])
+            count, holds = int(self._counts[rows.block]), self._plan.work[rows.block].holds
+            units = {
+                unit_key(arrays[name], rows.view): writer.finish(
+                    count, self._errors.get(name, {}), None if arrays[name].per_view else holds
+                )
+                for name, writer in self._writers.items()
+            }
+            self._logs[rows.block].add(rows.view, units)
             self._writers, self._errors = {}, {}

@@ -2,23 +2,22 @@
 is written until they pass."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from kdcache.build.labels import MIN_ROWS_TO_JUDGE
 from kdcache.build.plan import Plan
 from kdcache.build.rows import Rows
 from kdcache.build.sink import check_values
-from kdcache.build.work import BlockWork, is_fitted
+from kdcache.build.work import is_fitted
 from kdcache.inputs.source import Source
 from kdcache.store import arrays
-from kdcache.store.arrays import Array
 from kdcache.store.columns import encode_column
 from kdcache.store.manifest import ArraySpec, seal
+from kdcache.tasks.common.evidence import Evidence
 
-_ROWS_TO_SIZE, _ROWS_TO_JUDGE, _MOST_ROWS = 32, 256, 2048
+_ROWS_TO_SIZE, _MOST_ROWS = 32, 2048
 _SECONDS_TO_SIZE = 1.0
 _MOST_BYTES = 128 << 20
 # What the metadata of one array, and a commit record's entries for a shard and a chunk, take.
@@ -59,27 +58,20 @@ class Trial:
         start, before = self._arrivals[0] if len(self._arrivals) > 1 else (self._started, 0)
         return (self._computed - before) / (self._arrivals[-1][0] - start)
 
-    def first_predictions(self) -> tuple[Array, Array]:
-        """Labels and the teacher's top classes, one row an image, over enough images to judge."""
-        manifest, table = self._plan.manifest, self._plan.table
-        lookup = np.array([*manifest.label_map, -1])
-        enough = min(_ROWS_TO_JUDGE, manifest.data.labelled)
-        found: dict[int, int] = {}
-        seen = 0
-        while enough >= MIN_ROWS_TO_JUDGE and len(found) < enough:
-            if seen == len(self.taken) and not self._take():
-                break
-            rows, seen = self.taken[seen], seen + 1
-            if rows.predicted is not None:
-                pairs = zip(rows.samples.tolist(), rows.predicted.tolist(), strict=True)
-                found |= {sample: top for sample, top in pairs if table.labels[sample] >= 0}
-            elif rows.sums:
-                break
-        return lookup[table.labels[list(found)]], np.array(list(found.values()), int)
+    def evidence(self, is_judging: Callable[[], bool]) -> list[Evidence]:
+        """Goes on for as long as more is wanted, and the rows can wait in memory."""
+        while is_judging() and self._take():
+            pass
+        return [rows.evidence for rows in self.taken if rows.evidence]
 
-    def expected_bytes(self, work: list[BlockWork]) -> tuple[dict[str, int], int, int]:
+    def emptied(self) -> Iterator[Rows]:
+        """The rows that were taken, letting go of each."""
+        while self.taken:
+            yield self.taken.pop(0)
+
+    def expected_bytes(self) -> tuple[dict[str, int], int, int]:
         """The finished cache's bytes by array, its bytes in all, and those still to be written."""
-        manifest = self._plan.manifest
+        manifest, work = self._plan.manifest, self._plan.work
         counts = self._plan.table.rows_by_block(manifest.block_size)
         by_array, to_write = {}, 0
         for name, array in manifest.planned.arrays.items():

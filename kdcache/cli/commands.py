@@ -13,11 +13,13 @@ from kdcache import config
 from kdcache.cli.process import tune_process
 from kdcache.progress import is_lead_process
 from kdcache.report import terminal
+from kdcache.tasks import task_names
 
 MODEL = "timm:NAME, torchvision:NAME, hf:REPO, file.py:factory, a built-in or a run folder."
 DATA = "A folder of images, a CSV file, mnist:DIR and the like, or file.py:factory."
 MOVED = "Where the cache's images are, if they have moved or came from code."
 FACTORY = "The factory again, for a run that was made from one."
+_OF_ONE_CALL = ("dry_run", "overwrite", "one_at_a_time", "projection")  # flags that nothing stores
 _METAVARS = {"memory": "SIZE", "max_bytes": "SIZE", "local_copy": "SIZE"}
 
 
@@ -27,38 +29,53 @@ def kdcache_command() -> None:
     """Distil vision models from a teacher that runs only once."""
 
 
-def _needed(name: str, metavar: str, text: str, **settings: Any) -> click.Option:
-    # Checked after the config file is read, since it may give the value.
-    return click.Option([f"--{name}"], metavar=metavar, help=f"{text}  [required]", **settings)
+class _Option(click.Option):
+    """Its values are all collected, so that one given twice is noticed and not passed over."""
+
+    def __init__(
+        self, name: str, metavar: str, text: str, needed: bool = False, repeats: bool = False
+    ) -> None:
+        # A needed option is checked after the config file is read, since that may give it.
+        self.needed, self.repeats = needed, repeats
+        super().__init__([f"--{name}"], metavar=metavar, help=text, multiple=True)
+
+    def get_help_extra(self, ctx: click.Context) -> Any:
+        return {"required": "required"} if self.needed else {}
+
+    def process_value(self, ctx: click.Context, value: Any) -> Any:
+        values = super().process_value(ctx, value)
+        if self.repeats or not isinstance(values, tuple):
+            return values
+        if len(values) > 1:
+            raise click.UsageError(
+                f"{self.opts[0]} takes one value, and is given {len(values)} times.", ctx
+            )
+        return values[0] if values else None
 
 
-def _optional(name: str, metavar: str, text: str) -> click.Option:
-    return click.Option([f"--{name}"], metavar=metavar, help=text)
+def _needed(name: str, metavar: str, text: str, repeats: bool = False) -> click.Option:
+    return _Option(name, metavar, text, True, repeats)
 
 
 def _options_of(options: type[config.Options]) -> list[click.Option]:
     """Values pass through as text, and the config class parses them."""
-    made = []
+    made: list[click.Option] = []
     for name, field in reversed(options.model_fields.items()):
         if field.description is None:
             continue
-        flag, text = f"--{name.replace('_', '-')}", field.description
+        flag, text = name.replace("_", "-"), field.description
+        if field.annotation is bool:
+            spelled = f"--{flag}" if name in _OF_ONE_CALL else f"--{flag}/--no-{flag}"
+            made.append(click.Option([spelled], is_flag=True, default=None, help=text))
+            continue
         kinds = (field.annotation, *get_args(field.annotation))
         choices = next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
-        if (
-            field.default not in (None, ())
-            and field.annotation is not bool
-            and "Default" not in text
-        ):
+        choices = tuple(task_names()) if name == "task" else choices
+        if field.default not in (None, ()) and "Default" not in text:
             text += f" Default: {field.default}."
-        if field.annotation is bool:
-            made.append(click.Option([flag], is_flag=True, default=None, help=text))
-        else:
-            metavar = _METAVARS.get(name, "NAME" if choices else "VALUE")
-            text = f"{', '.join(choices)}. {text}" if choices else text
-            made.append(
-                click.Option([flag], multiple=field.default == (), metavar=metavar, help=text)
-            )
+        metavar = _METAVARS.get(name, "NAME" if choices else "VALUE")
+        text = f"{', '.join(choices)}. {text}" if choices else text
+        made.append(_Option(flag, metavar, text, repeats=field.default == ()))
     return made
 
 
@@ -75,7 +92,8 @@ def _command(
             arguments = config.read_toml(arguments.pop("config")) | arguments
         for parameter in inputs:
             if (
-                "[required]" in (getattr(parameter, "help", "") or "")
+                isinstance(parameter, _Option)
+                and parameter.needed
                 and parameter.name not in arguments
             ):
                 raise click.MissingParameter(param=parameter, ctx=click.get_current_context())
@@ -90,7 +108,7 @@ def _command(
     if options:
         parameters += _options_of(options)
         parameters.append(
-            _optional("config", "FILE", "A TOML file of options; those given here win.")
+            _Option("config", "FILE", "A TOML file of options; those given here win.")
         )
     parameters.append(
         click.Option(["--json", "as_json"], is_flag=True, help="Print one JSON object.")
@@ -100,13 +118,13 @@ def _command(
 
 _FROM_CACHE = _needed("from-cache", "CACHE", "A folder or a URL.")
 _RUN_OUT = _needed("out", "RUN", "The run folder. An unfinished run in it resumes.")
-_VAL = _optional("val", "DATA", "Validation data. Default: the data's own validation split.")
-_MOVED, _FACTORY = _optional("data", "DATA", MOVED), _optional("model", "MODEL", FACTORY)
+_VAL = _Option("val", "DATA", "Validation data. Default: the data's own validation split.")
+_MOVED, _FACTORY = _Option("data", "DATA", MOVED), _Option("model", "MODEL", FACTORY)
 
 _command(
     "demo",
     "Distil a small model on bundled images, and compare it with training alone.",
-    [_optional("out", "DIR", "Keep the runs and the cache here. Default: a temporary folder.")],
+    [_Option("out", "DIR", "Keep the runs and the cache here. Default: a temporary folder.")],
     config.DemoOptions,
     terminal.demo,
 )
@@ -128,7 +146,7 @@ _command(
     "build-cache",
     "Run a teacher once and store its outputs. Run it again to resume, grow or repair the cache.",
     [
-        _needed("teacher", "MODEL", MODEL),
+        _needed("teacher", "MODEL", f"{MODEL} Repeat it for an ensemble.", repeats=True),
         _needed("data", "DATA", DATA),
         _needed("out", "CACHE", "A folder or a URL."),
         _VAL,
@@ -148,7 +166,7 @@ _command(
     "Show what a cache holds.",
     [
         click.Argument(["cache"]),
-        _optional("html", "FILE", "Also write a page with pictures."),
+        _Option("html", "FILE", "Also write a page with pictures."),
         _MOVED,
     ],
     None,
@@ -157,7 +175,11 @@ _command(
 _command(
     "verify",
     "Check every file and image of a cache.",
-    [click.Argument(["cache"]), _optional("teacher", "MODEL", "Also run some rows again."), _MOVED],
+    [
+        click.Argument(["cache"]),
+        _Option("teacher", "MODEL", "Also run some rows again.", repeats=True),
+        _MOVED,
+    ],
     config.VerifyOptions,
     terminal.verify,
 )
@@ -166,10 +188,10 @@ _command(
     "Try a grid of students, losses, weights and temperatures on one cache, and rank them.",
     [
         _FROM_CACHE,
-        _needed("student", "MODEL", f"{MODEL} Repeatable.", multiple=True),
+        _needed("student", "MODEL", f"{MODEL} Repeatable.", repeats=True),
         _needed("out", "DIR", "The folder for the runs and the table. A sweep in it resumes."),
         _MOVED,
-        _optional("val", "DATA", "Rank on this data. Default: a held-out tenth of the cache."),
+        _Option("val", "DATA", "Rank on this data. Default: a held-out tenth of the cache."),
     ],
     config.SweepOptions,
     terminal.sweep,
@@ -188,8 +210,13 @@ _command(
 _command(
     "predict",
     "Run a student on image files or folders.",
-    [click.Argument(["run"]), click.Argument(["images"], nargs=-1, required=True), _FACTORY],
-    config.RunOptions,
+    [
+        click.Argument(["run"]),
+        click.Argument(["images"], nargs=-1, required=True),
+        _Option("out", "DIR", "Write masks, and draw masks and boxes, here."),
+        _FACTORY,
+    ],
+    config.PredictOptions,
     terminal.predict,
 )
 _command(
@@ -201,7 +228,7 @@ _command(
         _needed("out", "FILE", "The file to write."),
         _FACTORY,
         _MOVED,
-        _optional("val", "DATA", "Measure the cost of --quantize here. Default: the run's own."),
+        _Option("val", "DATA", "Measure the cost of --quantize here. Default: the run's own."),
     ],
     config.ExportOptions,
     terminal.export,

@@ -1,4 +1,4 @@
-"""Decoded images: each is checked against its hash, decoded once, and kept if it fits."""
+"""Decoded samples: each is checked against its hash, decoded once, and kept if it fits."""
 
 import mmap
 from collections.abc import Mapping
@@ -8,29 +8,24 @@ import numpy as np
 import torch
 
 from kdcache.errors import KdcacheError
-from kdcache.inputs.image.decoding import (
-    Array,
-    UnreadableError,
-    are_worth_threads,
-    content_hash,
-    to_canvas,
-)
-from kdcache.inputs.source import Source
-from kdcache.specs import PIXELS, Canvas
+from kdcache.inputs.base import Planes, Viewer
+from kdcache.inputs.source import Array, Source, UnreadableError, are_worth_threads, content_hash
 from kdcache.threads import core_count, map_in_threads
 from kdcache.transfer import to_device
-
-Planes = dict[str, torch.Tensor]  # PIXELS as (N, height, width, channels), and any annotations
 
 
 class Decoder:
     """Decodes the samples of one table."""
 
     def __init__(
-        self, source: Source, keys: list[str], hashes: Array, sizes: Array, canvas: Canvas
+        self, source: Source, keys: list[str], hashes: Array, sizes: Array, viewer: Viewer
     ) -> None:
-        self.source, self.keys, self.hashes, self.canvas = source, keys, hashes, canvas
+        self.source, self.keys, self.hashes, self.viewer = source, keys, hashes, viewer
         self._threaded = source.threaded and are_worth_threads(sizes)
+
+    def content(self, samples: Array) -> Array:
+        """The samples without their annotations."""
+        return self.decode(samples)[self.viewer.plane]
 
     def decode(self, samples: Array) -> dict[str, Array]:
         first = self._decode_one(int(samples[0]))
@@ -53,8 +48,7 @@ class Decoder:
             content = self.source.read(key)
             if content_hash(content) != self.hashes[sample]:
                 raise UnreadableError("has changed since it was first read")
-            pixels = to_canvas(content, self.canvas)
-            return {PIXELS: pixels, **self.source.annotations(key, self.canvas.size)}
+            return self.viewer.decode(self.source, key, content)
         except UnreadableError as error:
             raise KdcacheError(
                 f"{self.source.name_of(key)} {error}. Restore it, give the data's new place with "
@@ -97,7 +91,9 @@ class Pool:
         if present.all():
             return {name: self._take(kept, samples) for name, kept in self._kept.items()}
         missing, inverse = np.unique(samples[~present], return_inverse=True)
-        fitting = missing[missing < len(self._kept[PIXELS])]  # sorted, so these come first
+        fitting = missing[
+            missing < len(self._kept[self.decoder.viewer.plane])
+        ]  # sorted, so these come first
         order = np.argsort(np.concatenate([np.flatnonzero(present), np.flatnonzero(~present)]))
         planes = {}
         for name, values in self.decoder.decode(missing).items():

@@ -14,13 +14,14 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from kdcache.config import Location, read_text
+from kdcache.config import read_text
 from kdcache.errors import KdcacheError
 from kdcache.progress import say
 from kdcache.reading import LabelKind, Reading
-from kdcache.specs import UNLABELLED, PresetName
+from kdcache.specs import UNLABELLED, Location, PresetName
 
 MAX_FILE_BYTES = 512 << 20
+CODE_KINDS = ("factory", "object")  # of sources that only the user may name again
 _INVISIBLE = dict.fromkeys(map(ord, "\0\ufeff\u200b\u200e\u200f\u2060"))
 
 Array = NDArray[Any]
@@ -132,6 +133,11 @@ class Source(ABC):
 
     def __str__(self) -> str:
         return self.location
+
+    @property
+    def is_always_embedded(self) -> bool:
+        """An object cannot be named again later, so a cache keeps its samples."""
+        return self.kind == "object"
 
     @cached_property
     def listing(self) -> Listing:

@@ -2,7 +2,7 @@
 
 from kdcache.losses.adaptors import BatchTransformer, FeatureAdaptor
 from kdcache.losses.features import at, cosine, feature_mse, fitnet
-from kdcache.losses.logits import binary_kd, ce, cwd, dist, dkd, kd, soft_ce
+from kdcache.losses.logits import binary_kd, ce, cwd, dist, dkd, kd, sigmoid_kd, soft_ce
 from kdcache.losses.relations import pkdt, pkt, rkd, sp
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "pkdt",
     "pkt",
     "rkd",
+    "sigmoid_kd",
     "soft_ce",
     "sp",
 ]

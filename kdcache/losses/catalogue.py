@@ -1,5 +1,6 @@
 """The table of losses and recipes, and the syntax of `--loss`."""
 
+import inspect
 import math
 import re
 from collections.abc import Callable
@@ -9,11 +10,10 @@ from typing import Any, Literal
 from torch import Tensor
 
 from kdcache import losses, usercode
-from kdcache.config import RecipeName
 from kdcache.errors import KdcacheError, unknown
 from kdcache.specs import Form
 
-REFERENCE_BATCH = 64
+LABEL_FIELDS = ("labels", "mix_labels", "mix_weights")
 
 
 @dataclass(frozen=True)
@@ -21,31 +21,45 @@ class Loss:
     function: Callable[..., Tensor]
     # What it compares: labels, logits, or a layer in the first of these forms that is cached.
     takes: Literal["labels", "logits"] | tuple[Form, ...]
-    base_weight: float = 1.0
-    adaptor: Literal["project", "transformer"] | None = None
-    shrinks_with_batch: bool = False
+    options: tuple[str, ...] = ()
+    reads: tuple[str, ...] = ()  # fields of the batch that it is also given
+    adaptor: Literal["project", "linear", "transformer"] | None = None
+    # An anchor's share is its weight. The others' gradients are measured against the anchors'.
+    is_anchor: bool = False
     needs_positions: bool = False
+    needs_softmax: bool = False
 
-    def default_weight(self, batch_size: int) -> float:
-        return self.base_weight * (batch_size / REFERENCE_BATCH if self.shrinks_with_batch else 1)
+    @property
+    def is_on_layers(self) -> bool:
+        return not isinstance(self.takes, str)
+
+    @property
+    def is_standardised(self) -> bool:
+        """An adaptor could match a raw feature's mean by itself, and leave the student idle."""
+        return self.adaptor in ("project", "linear")
+
+
+def _on_softmax(function: Callable[..., Tensor], *options: str, **fields: Any) -> Loss:
+    return Loss(function, "logits", ("temperature", *options), needs_softmax=True, **fields)
 
 
 _POOLED: tuple[Form, ...] = ("pooled", "map")
 LOSSES = {
-    "ce": Loss(losses.ce, "labels"),
-    "kd": Loss(losses.kd, "logits"),
-    "soft_ce": Loss(losses.soft_ce, "logits"),
-    "dkd": Loss(losses.dkd, "logits"),
-    "dist": Loss(losses.dist, "logits", 2),
-    "cwd": Loss(losses.cwd, ("map",), 5, "project", needs_positions=True),
-    "fitnet": Loss(losses.fitnet, ("map",), 100, "project"),
-    "feature_mse": Loss(losses.feature_mse, ("map",), 1, "project"),
-    "cosine": Loss(losses.cosine, _POOLED, 1, "project"),
-    "at": Loss(losses.at, ("attention", "map"), 1000, needs_positions=True),
-    "sp": Loss(losses.sp, ("map",), 3000, shrinks_with_batch=True),
-    "rkd": Loss(losses.rkd, _POOLED, 25),
-    "pkt": Loss(losses.pkt, _POOLED, 30000, shrinks_with_batch=True),
-    "pkdt": Loss(losses.pkdt, _POOLED, 30000, "transformer", shrinks_with_batch=True),
+    "ce": Loss(losses.ce, "labels", ("label_smoothing",), is_anchor=True),
+    "kd": _on_softmax(losses.kd, "standardize", is_anchor=True),
+    "soft_ce": _on_softmax(losses.soft_ce, is_anchor=True),
+    "dkd": _on_softmax(losses.dkd, "alpha", "beta", reads=LABEL_FIELDS),
+    "dist": _on_softmax(losses.dist, "inter_weight", "intra_weight"),
+    "cwd": Loss(losses.cwd, ("map",), ("temperature",), adaptor="project", needs_positions=True),
+    "embedding": Loss(losses.fitnet, _POOLED, adaptor="linear"),
+    "fitnet": Loss(losses.fitnet, ("map",), adaptor="project"),
+    "feature_mse": Loss(losses.feature_mse, ("map",), adaptor="project"),
+    "cosine": Loss(losses.cosine, _POOLED, adaptor="project"),
+    "at": Loss(losses.at, ("attention", "map"), needs_positions=True),
+    "sp": Loss(losses.sp, ("map",)),
+    "rkd": Loss(losses.rkd, _POOLED, ("distance_weight", "angle_weight")),
+    "pkt": Loss(losses.pkt, _POOLED),
+    "pkdt": Loss(losses.pkdt, _POOLED, adaptor="transformer"),
 }
 
 
@@ -58,14 +72,24 @@ class Share:
     stages: int = 0
 
 
-RECIPES: dict[RecipeName, tuple[Share, ...]] = {
-    "classification": (Share("kd", 0.5), Share("ce", 0.5)),
+_LABELS_AND_LOGITS = (Share("kd", 0.5), Share("ce", 0.5))
+RECIPES: dict[str, tuple[Share, ...]] = {
+    "standard": (*_LABELS_AND_LOGITS, Share("embedding", 1)),
+    "embedding": (Share("kd", 0.5), Share("embedding", 1)),
+    "dense": _LABELS_AND_LOGITS,
+    "classification": _LABELS_AND_LOGITS,
     "features": (Share("ce", 0.7), Share("kd", 0.3), Share("feature_mse", 0.5, stages=3)),
     "face": (Share("kd", 0.4), Share("rkd", 0.6)),
     "few-shot": (Share("ce", 0.3), Share("rkd", 0.4), Share("sp", 0.3, stages=1)),
     "segmentation": (Share("kd", 0.2), Share("at", 0.4, stages=1), Share("sp", 0.4, stages=1)),
     "detection": (Share("kd", 0.3), Share("ce", 0.3), Share("at", 0.4, stages=2)),
 }
+
+
+def get_recipe(name: str) -> tuple[Share, ...]:
+    if name not in RECIPES:
+        raise unknown("recipe", name, RECIPES)
+    return RECIPES[name]
 
 
 @dataclass(frozen=True)
@@ -77,6 +101,7 @@ class Term:
     student_layer: str | None = None
     teacher_layer: str | None = None
     weight: float | None = None
+    share: float = 1.0  # without a weight: the size of its gradient, as a share of the anchors'
 
     @property
     def label(self) -> str:
@@ -84,13 +109,25 @@ class Term:
         return self.name + layers
 
     def __str__(self) -> str:
-        return self.label if self.weight is None else f"{self.label}={self.weight:g}"
+        return self.label if self.weight is None else f"{self.label}={self.weight:.12g}"
+
+
+def _users_own(function: Callable[..., Tensor]) -> Loss:
+    """It declares what it reads by the names of its parameters."""
+    try:
+        names = list(inspect.signature(function).parameters)[2:]
+    except ValueError:  # a built-in function has no signature
+        names = []
+    options = tuple(name for name in names if name not in LABEL_FIELDS)
+    return Loss(function, "logits", options, tuple(name for name in names if name in LABEL_FIELDS))
 
 
 def parse_term(spec: Any) -> Term:
     """`NAME[@STUDENT_LAYER:TEACHER_LAYER][=WEIGHT]`, or a function of two sets of logits."""
+    if isinstance(spec, Term):
+        return spec
     if callable(spec):
-        return Term(getattr(spec, "__name__", "custom"), Loss(spec, "logits"))
+        return Term(getattr(spec, "__name__", "custom"), _users_own(spec))
     match = re.fullmatch(r"([^@=]+)(?:@([^:=]+):([^=]+))?(?:=(.+))?", str(spec).strip())
     try:
         weight = float(match[4]) if match and match[4] else None
@@ -104,12 +141,12 @@ def parse_term(spec: Any) -> Term:
     name, student_layer, teacher_layer = match.groups()[:3]
     if name in LOSSES:
         loss = LOSSES[name]
-        if teacher_layer and isinstance(loss.takes, str):
+        if teacher_layer and not loss.is_on_layers:
             raise KdcacheError(
                 f"{name} compares {loss.takes}, so it takes no layers: --loss {name}"
             )
     elif usercode.names_code(name):
-        loss = Loss(usercode.load_function(name), "logits")
+        loss = _users_own(usercode.load_function(name))
         if teacher_layer:
             loss = replace(loss, takes=("map", "pooled", "attention"))
     else:

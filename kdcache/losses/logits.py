@@ -39,17 +39,23 @@ def soft_ce(student: Tensor, teacher: Tensor, temperature: float = 4.0) -> Tenso
 
 
 @precise
+def sigmoid_kd(student: Tensor, teacher: Tensor, temperature: float = 2.0) -> Tensor:
+    """`kd` for several labels a sample: T² times the mean KL between each pair of sigmoids."""
+    softened, targets = teacher / temperature, (teacher / temperature).sigmoid()
+    bce = F.binary_cross_entropy_with_logits
+    divergence = bce(student / temperature, targets, reduction="none")
+    return (divergence - bce(softened, targets, reduction="none")).mean() * temperature**2
+
+
+@precise
 def binary_kd(student: Tensor, teacher: Tensor, temperature: float = 1.0) -> Tensor:
     """`kd` for independent sigmoid scores, as in detectors.
 
     The sum of the Bernoulli KLs is divided by the teacher's total score, as focal loss divides by
     the number of objects, so that the many background anchors do not dilute it.
     """
-    softened, targets = teacher / temperature, (teacher / temperature).sigmoid()
-    bce = F.binary_cross_entropy_with_logits
-    divergence = bce(student / temperature, targets, reduction="none")
-    divergence = divergence - bce(softened, targets, reduction="none")
-    return divergence.sum() / targets.sum().clamp(min=1) * temperature**2
+    objects = (teacher / temperature).sigmoid().sum().clamp(min=1)
+    return sigmoid_kd(student, teacher, temperature) * student.numel() / objects
 
 
 def _label_shares(

@@ -4,10 +4,12 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 
 _WORDNET_ID = re.compile(r"(n\d{8}) (.*)")
 
 
+@cache
 def imagenet_names(subset: str = "imagenet-1k") -> list[str]:
     """Such as 'n01440764 tench, Tinca tinca'."""
     from timm.data import ImageNetInfo
@@ -26,6 +28,13 @@ def tidy_names(names: Sequence[str]) -> list[str] | None:
         if agreeing > 980:
             return known
     return list(names)
+
+
+def spoken(name: str) -> str:
+    """A class as a sentence would have it: 'n02085620-Chihuahua' and 'n02085620' are 'Chihuahua'."""
+    if re.fullmatch(r"n\d{8}", name):
+        name = next((known for known in imagenet_names() if known.startswith(name)), name)
+    return re.sub(r"^n\d{8}[ _-]", "", name).partition(",")[0].replace("_", " ")
 
 
 def numbered(count: int) -> list[str]:

@@ -23,7 +23,7 @@ class Placement:
 
     @staticmethod
     def choose(device: str | None, precision: str = "fp32", training: bool = False) -> "Placement":
-        chosen = _choose_device(device)
+        chosen = choose_device(device)
         if precision == "auto" and chosen.type == "cuda":
             # Training needs bfloat16's range. Targets need float16's three extra bits.
             native = torch.cuda.is_bf16_supported(including_emulation=False)
@@ -49,21 +49,29 @@ class Placement:
         return 1000 * statistics.median(seconds[1:])
 
 
-def _choose_device(name: str | None) -> torch.device:
+def choose_device(name: str | None) -> torch.device:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
     if name in (None, "auto"):
         name = next(kind for kind, there in present.items() if there)
     kind, _, index = str(name).partition(":")
-    index = index or os.environ.get("LOCAL_RANK", "0")
-    if not present.get(kind) or not index.isdecimal():
+    if not present.get(kind) or not (index or "0").isdecimal():
         kinds = ", ".join(kind for kind, there in present.items() if there)
         raise KdcacheError(f"The device '{name}' is not available. Use --device with: {kinds}.")
     if kind != "cuda":
         return torch.device(kind)
+    # Settled here, since a background thread would take a bare "cuda" for GPU 0.
+    index = index or str(torch.cuda.current_device() or os.environ.get("LOCAL_RANK", "0"))
     if int(index) >= torch.cuda.device_count():
         count = torch.cuda.device_count()
         raise KdcacheError(f"There is no cuda:{index}: this machine has {count} GPUs.")
     return torch.device("cuda", int(index))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """MPS and the CPU raise a plain RuntimeError."""
+    marks = ("out of memory", "can't allocate memory")
+    is_plain = isinstance(error, RuntimeError) and any(mark in str(error) for mark in marks)
+    return is_plain or isinstance(error, torch.OutOfMemoryError)
 
 
 @contextmanager
@@ -84,7 +92,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def borrowed(module: nn.Module) -> Iterator[None]:
-    """Hand a module back on the device and in the layout that it came in."""
+    """Hand a module back on the device, in the layout and in the precision that it came in."""
     originals = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
     try:
         with evaluating(module):
@@ -94,6 +102,13 @@ def borrowed(module: nn.Module) -> Iterator[None]:
             tensor.data = data
 
 
+def widen(module: nn.Module) -> None:
+    """To float32, whatever precision the weights came in. Autocast narrows them where that pays."""
+    for tensor in (*module.parameters(), *module.buffers()):
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.float()
+
+
 def move(module: nn.Module, device: torch.device, layout: torch.memory_format) -> None:
     for tensor in (*module.parameters(), *module.buffers()):
         form = layout if tensor.dim() == 4 else torch.preserve_format
@@ -101,23 +116,23 @@ def move(module: nn.Module, device: torch.device, layout: torch.memory_format) -
 
 
 def place(
-    module: nn.Module, call: Callable[[Tensor], object], images: Tensor
+    module: nn.Module, call: Callable[[Tensor], object], inputs: Tensor
 ) -> torch.memory_format:
-    """Move a module to the device of `images`, channels-last unless its code cannot take that."""
-    if images.device.type != "mps":
-        move(module, images.device, torch.channels_last)
+    """Move a module to the device of `inputs`, channels-last unless its code cannot take that."""
+    if inputs.device.type != "mps":
+        move(module, inputs.device, torch.channels_last)
         try:
             with evaluating(module):
-                call(images.contiguous(memory_format=torch.channels_last))
+                call(laid_out(inputs, torch.channels_last))
             return torch.channels_last
         except RuntimeError:  # such as a .view() that needs contiguous maps
             pass
-    move(module, images.device, torch.contiguous_format)
+    move(module, inputs.device, torch.contiguous_format)
     return torch.contiguous_format
 
 
-def laid_out(images: Tensor, layout: torch.memory_format) -> Tensor:
+def laid_out(inputs: Tensor, layout: torch.memory_format) -> Tensor:
     # Not .contiguous(): with one channel it keeps strides that convolutions read as channels-last.
     if layout == torch.contiguous_format:
-        return images.contiguous().flatten().view(images.shape)
-    return images
+        return inputs.contiguous().flatten().view(inputs.shape)
+    return inputs.contiguous(memory_format=layout) if inputs.dim() == 4 else inputs

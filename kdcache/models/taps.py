@@ -1,9 +1,8 @@
 """Finding a model's layers by running it, and reading them with hooks. The model is not changed."""
 
-import posixpath
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from kdcache.errors import KdcacheError, reason, unknown
+from kdcache.models.layouts import Layouts
 from kdcache.models.placement import evaluating
 from kdcache.specs import Layout
 
@@ -60,10 +60,12 @@ def first_tensor(value: Any) -> Tensor | None:
 class Layers:
     """The layers that one forward pass of `module` runs, in the order in which they finish."""
 
-    def __init__(self, module: nn.Module, forward: Forward, images: Tensor, name: str) -> None:
-        self.module, self.model_name, self.images = module, name, images
-        self.image_size = (images.shape[2], images.shape[3])
-        self._batch = len(images)
+    def __init__(self, module: nn.Module, forward: Forward, inputs: Tensor, name: str) -> None:
+        self.module, self.model_name, self.inputs = module, name, inputs
+        self._layouts = Layouts(tuple(inputs.shape[2:]))
+        # What the last linear layer or convolution was given, and what it gave.
+        self.head_input: Tensor | None = None
+        self.head_output: Tensor | None = None
         calls: Counter[str] = Counter()
         found: list[Layer] = []
         last_linear: list[Layer] = []
@@ -72,36 +74,45 @@ class Layers:
             calls[path] += 1
             where = {"path": path, "call": calls[path], "depth": len(found)}
             whole = isinstance(output, Tensor)
-            found.extend(self._layer(path, first_tensor(output), is_whole_output=whole, **where))
-            if isinstance(part, nn.Linear | nn.Conv2d):
-                last_linear[:] = self._layer(PENULTIMATE, first_tensor(inputs), **where)
+            if isinstance(part, nn.Linear | nn.Conv2d) and whole:
+                self.head_input, self.head_output = first_tensor(inputs), output.clone()
+                last_linear[:] = self._layer(PENULTIMATE, self.head_input, part, **where)
+            found.extend(
+                self._layer(path, first_tensor(output), part, is_whole_output=whole, **where)
+            )
 
         with ExitStack() as hooks, evaluating(module):
             for path, part in module.named_modules():
                 if path and not isinstance(part, torch.jit.ScriptModule):
                     hooks.enter_context(part.register_forward_hook(partial(record, path)))
             try:
-                self.output = forward(images)
+                self.output = forward(inputs)
             except KdcacheError:
                 raise
             except Exception as error:  # the model's code can raise anything
                 raise KdcacheError(
-                    f"{name} fails on images of shape {tuple(images.shape[1:])} ({reason(error)}). "
+                    f"{name} fails on inputs of shape {tuple(inputs.shape[1:])} ({reason(error)}). "
                     "Check --image-size, and that --normalize has one value for each channel."
                 ) from error
         found = [replace(x, name=f"{x.path}#{x.call}") if calls[x.name] > 1 else x for x in found]
         for key, tensor in tensors_in(self.output):
-            found.extend(self._layer(key, tensor, depth=len(found)))
+            found.extend(self._layer(key, tensor, None, depth=len(found)))
         # A module keeps its name, should it be called "output" or "penultimate".
         self.by_name: dict[str, Layer] = {}
         for layer in (*found, *last_linear):
             self.by_name.setdefault(layer.name, layer)
 
-    def _layer(self, name: str, tensor: Tensor | None, **fields: Any) -> list[Layer]:
-        if tensor is None or tensor.dim() < 2 or len(tensor) != self._batch or not tensor.numel():
+    def _layer(
+        self, name: str, tensor: Tensor | None, part: nn.Module | None, **fields: Any
+    ) -> list[Layer]:
+        if (
+            tensor is None
+            or tensor.dim() < 2
+            or len(tensor) != len(self.inputs)
+            or not tensor.numel()
+        ):
             return []
-        shape = tuple(tensor.shape[1:])
-        return [Layer(name, shape, Layout.of(shape, self.image_size), **fields)]
+        return [Layer(name, tuple(tensor.shape[1:]), self._layouts.of(tensor, part), **fields)]
 
     def __getitem__(self, name: str) -> Layer:
         if layer := self.by_name.get(name) or self.by_name.get(name.removesuffix("#1")):
@@ -118,79 +129,29 @@ class Layers:
             )
         raise unknown(f"layer of {self.model_name}", name, self.by_name, "See 'kdcache layers'.")
 
+    def head(self, output: Tensor | None) -> nn.Module | None:
+        """The last linear layer, if `output` is just what that gave."""
+        last, given = self.by_name.get(PENULTIMATE), self.head_output
+        if last is None or given is None or output is None or given.numel() != output.numel():
+            return None
+        is_same = torch.equal(given.reshape(output.shape), output)
+        return self.module.get_submodule(last.path) if is_same and last.path else None
+
     def embedding(self, has_logits: bool) -> Layer:
-        """The layer that best stands for a whole image."""
+        """The layer that best stands for a whole sample."""
         names = (PENULTIMATE,) if has_logits else (f"{OUTPUT}.pooler_output", OUTPUT)
         outputs = [name for name in self.by_name if name.startswith(OUTPUT)]
         return self[next(name for name in (*names, *outputs, OUTPUT) if name in self.by_name)]
 
-    def stages(self) -> list[Layer]:
-        """The backbone's last layer at each resolution, or four evenly spaced token blocks."""
-        layers = [x for x in self.by_name.values() if x.path and x.name != PENULTIMATE]
-        hub_trunk = f"{getattr(self.module, 'base_model_prefix', '')}."  # Hugging Face
-        for prefix in ("backbone.body.", "backbone.features.", "backbone.", hub_trunk, "encoder."):
-            if inside := [layer for layer in layers if layer.name.startswith(prefix)]:
-                layers = inside
-                break
-        maps = [
-            layer
-            for layer in layers
-            if layer.layout.kind in ("chw", "hwc") and layer.is_whole_output and max(layer.grid) > 1
-        ]
-        blocks = _token_blocks(layers)
-        if len({layer.grid for layer in blocks}) > 1:
-            maps = blocks
-        elif blocks and len({layer.grid for layer in maps}) < 3:
-            return blocks[::-1][:: max(len(blocks) // 4, 1)][:4][::-1]
-        if not maps:
-            return []
-        coarsest = min(maps, key=lambda layer: (layer.grid, -layer.depth))
-        maps = [layer for layer in maps if layer.depth <= coarsest.depth]
-        ends = [_stage_end(maps, grid) for grid in {layer.grid for layer in maps}]
-        stages: list[Layer] = []
-        for layer in sorted(ends, key=lambda layer: layer.depth):
-            # An attention matrix has the shape of a map, but does not fit the falling resolutions.
-            if not stages or layer.grid < stages[-1].grid:
-                stages.append(layer)
-        return stages
 
+@contextmanager
+def tapping(
+    module: nn.Module, layers: Sequence[Layer], keep: Callable[[Layer, Tensor], None]
+) -> Iterator[Callable[[Any], None]]:
+    """For one forward pass, hand each layer's tensor to `keep` as soon as it exists.
 
-def _stage_end(maps: list[Layer], grid: tuple[int, ...]) -> Layer:
-    """A bottleneck block starts at the resolution before its own, and that start ends no stage.
-
-    So layers are grouped by the module that they share with the next change of resolution, and the
-    largest group is taken to be the stage.
-    """
-    alike = [layer for layer in maps if layer.grid == grid]
-    following = next((layer for layer in maps if layer.depth > alike[-1].depth), None)
-    if following is None:
-        return alike[-1]
-    groups: dict[str, list[Layer]] = {}
-    for layer in alike:
-        paths = (x.name.replace(".", "/") for x in (layer, following))
-        groups.setdefault(posixpath.commonpath(paths), []).append(layer)
-    return max(groups.values(), key=len)[-1]
-
-
-def _token_blocks(layers: list[Layer]) -> list[Layer]:
-    """The numbered siblings, such as blocks.0 to blocks.11, that give tokens."""
-    families: dict[str, list[Layer]] = {}
-    for layer in layers:
-        parent, _, last = layer.name.rpartition(".")
-        if layer.layout.kind == "tokens" and last[-1:].isdecimal():
-            families.setdefault(parent, []).append(layer)
-    return min(families.items(), key=lambda f: (f[0].count("."), -len(f[1])), default=("", []))[1]
-
-
-def run_tapped(
-    module: nn.Module,
-    call: Callable[[], Any],
-    layers: Sequence[Layer],
-    keep: Callable[[Layer, Tensor], None],
-) -> Any:
-    """Run `call`, and hand each layer's tensor to `keep` as soon as it exists.
-
-    `keep` must copy or reduce it: a later in-place operation may overwrite the tensor.
+    `keep` must copy or reduce it: a later in-place operation may overwrite the tensor. Call what
+    this yields with the pass's output.
     """
     calls: Counter[str] = Counter()
     seen = set()
@@ -206,23 +167,29 @@ def run_tapped(
             reads_input = layer.name == PENULTIMATE != layer.path
             take(layer, first_tensor(inputs if reads_input else output))
 
+    def finish(output: Any) -> None:
+        for layer in layers:
+            if not layer.path:
+                take(layer, dict(tensors_in(output)).get(layer.name))
+            if layer.name not in seen:
+                raise KdcacheError(
+                    f"The layer '{layer.name}' did not run this time. Choose another."
+                )
+
     with ExitStack() as hooks:
         for layer in layers:
             if layer.path:
                 part = module.get_submodule(layer.path)
                 hooks.enter_context(part.register_forward_hook(partial(hook, layer)))
-        output = call()
-    for layer in layers:
-        if not layer.path:
-            take(layer, dict(tensors_in(output)).get(layer.name))
-        if layer.name not in seen:
-            raise KdcacheError(f"The layer '{layer.name}' did not run this time. Choose another.")
+        yield finish
+
+
+def run_tapped(
+    module: nn.Module,
+    call: Callable[[], Any],
+    layers: Sequence[Layer],
+    keep: Callable[[Layer, Tensor], None],
+) -> Any:
+    with tapping(module, layers, keep) as finish:
+        finish(output := call())
     return output
-
-
-def fixed_images(channels: int, size: tuple[int, int], device: torch.device) -> Tensor:
-    """Two images that are the same on every machine, for tracing and for fingerprints."""
-    steps = torch.arange(2 * channels * size[0] * size[1], dtype=torch.float64)
-    return (
-        (steps * 0.37 + (steps * 0.011).sin() * 9).sin().float().view(2, channels, *size).to(device)
-    )

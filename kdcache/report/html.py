@@ -27,10 +27,7 @@ def render_page(
             ),
             charts.lines("Mean softened distribution", "rank of the class", softened, low=0),
         ]
-    by_class = [
-        (row["class"], row["samples"], row.get("recall", row.get("iou")))
-        for row in measured.get("by_class", [])
-    ]
+    by_class = [tuple(row.values()) for row in measured.get("by_class", [])]
     header, *arrays = terminal.array_rows(summary)
     shares = [array["bytes"] / summary["bytes"] for array in summary["arrays"].values()]
     environment = Environment(loader=PackageLoader("kdcache.report", "."), autoescape=True)
@@ -45,4 +42,6 @@ def render_page(
         class_count=len(by_class),
         disputed=disputed,
         views=views,
+        captions=list(max((view["pictures"] for view in views), key=len)),
+        columns=[terminal.score_name(key) for key in next(iter(measured.get("by_class", [])), ())],
     )

@@ -13,8 +13,14 @@ _SCORE_NAMES = {
     "miou": "mIoU",
     "map": "mAP",
     "map50": "mAP at IoU 0.5",
+    "iou": "IoU",
+    "ap": "AP",
+    "f1": "F1",
+    "mae": "MAE",
+    "rmse": "RMSE",
 }
-_NOT_SCORES = ("latency_ms", "seconds")
+_NOT_SCORES = ("latency_ms", "seconds", "lr")
+_UNITS = {"entropy": " nats", "mae": "", "rmse": "", "perplexity": ""}  # the others are in percent
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:
@@ -33,18 +39,21 @@ def _shape(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape))
 
 
-def _score_name(key: str) -> str:
+def score_name(key: str) -> str:
     return _SCORE_NAMES.get(key, key.replace("_", " "))
 
 
 def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:.2f}"
+    return "" if value is None else f"{value:.2f}" if not 0 < abs(value) < 1 else f"{value:.3g}"
+
+
+def _heading(key: str) -> str:
+    return score_name(key) + (", %" if key not in _UNITS else "")
 
 
 def scores(measured: Result) -> str:
-    shown = {k: v for k, v in measured.items() if isinstance(v, float)}
-    units = {key: " nats" if key == "entropy" else "%" for key in shown}
-    return ", ".join(f"{_score_name(key)} {value:.2f}{units[key]}" for key, value in shown.items())
+    shown = {k: v for k, v in measured.items() if isinstance(v, float) and k not in _NOT_SCORES}
+    return ", ".join(f"{score_name(k)} {_number(v)}{_UNITS.get(k, '%')}" for k, v in shown.items())
 
 
 def cache_facts(result: Result) -> list[tuple[str, str]]:
@@ -67,12 +76,12 @@ def cache_facts(result: Result) -> list[tuple[str, str]]:
         ),
         (
             "Data",
-            f"{data['location']} ({result['samples']:,} images, {data['labelled']:,} "
+            f"{data['location']} ({result['samples']:,} samples, {data['labelled']:,} "
             f"labelled{skipped})",
         ),
         (
             "Views",
-            f"{result['views']} of each image, augmentation '{result['augment']}', for "
+            f"{result['views']} of each sample, augmentation '{result['augment']}', for "
             f"{result['task']}",
         ),
     ]
@@ -81,10 +90,12 @@ def cache_facts(result: Result) -> list[tuple[str, str]]:
             ("First view", f"{scores(teacher['training'])} ({teacher['training']['rows']:,} rows)")
         )
     if teacher["validation"]:
+        left_out = teacher["validation"].get("left_out")
+        repeated = f", and {left_out:,} left out as training data" if left_out else ""
         facts.append(
             (
                 "Validation",
-                f"{scores(teacher['validation'])} ({teacher['validation']['samples']:,} images)",
+                f"{scores(teacher['validation'])} ({teacher['validation']['samples']:,} samples{repeated})",
             )
         )
     return facts
@@ -166,45 +177,40 @@ def verify(result: Result) -> str:
 def evaluate(result: Result) -> str:
     teacher = result.get("teacher", {})
     rows: list[Sequence[str]] = [
-        (f"{result['samples']:,} images", "Student", "Teacher" * bool(teacher))
+        (f"{result['samples']:,} samples", "Student", "Teacher" * bool(teacher))
     ]
     for key, value in result.items():
         if isinstance(value, float) and key not in _NOT_SCORES:
-            rows.append((f"{_score_name(key)}, %", _number(value), _number(teacher.get(key))))
+            rows.append((_heading(key), _number(value), _number(teacher.get(key))))
     if baseline := result.get("baseline"):
         rows.append(
-            (f"{_score_name(result['metric'])} alone, %", _number(baseline[result["metric"]]), "")
+            (f"alone: {_heading(result['metric'])}", _number(baseline[result["metric"]]), "")
         )
     for name, key, show in (
         ("parameters", "parameters", "{:,}".format),
         ("weights", "bytes", format_bytes),
-        ("latency, one image", "latency_ms", "{:.2f} ms".format),
+        ("latency, one sample", "latency_ms", "{:.2f} ms".format),
     ):
         rows.append((name, show(result[key]), show(teacher[key]) if teacher else ""))
     parts = [table(rows)]
-    if by_class := result.get("by_class"):
-        score = list(by_class[0])[-1]
-        for title, key in (("Worst classes", score), ("Rarest classes", "samples")):
-            shown = sorted(by_class, key=lambda row: row[key])[:_CLASSES_SHOWN]
-            body = [
-                (row["class"][:40], _number(row[score]), f"{row['samples']:,}") for row in shown
-            ]
-            parts.append(table([(title, f"{score}, %", "samples"), *body]))
-    return "\n\n".join([*parts, *result["notes"]])
+    if by_class := result.get("by_class") or result.get("by_value"):
+        name, count, score = by_class[0]
+        worst = sorted(by_class, key=lambda row: row[score])
+        tables = {name.capitalize(): worst if name == "class" else by_class}
+        if name == "class" and len(by_class) > 2 * _CLASSES_SHOWN:
+            rarest = sorted(worst[_CLASSES_SHOWN:], key=lambda row: row[count])
+            tables = {
+                "Worst classes": worst[:_CLASSES_SHOWN],
+                "Rarest other classes": rarest[:_CLASSES_SHOWN],
+            }
+        for title, shown in tables.items():
+            body = [(row[name][:40], _number(row[score]), f"{row[count]:,}") for row in shown]
+            parts.append(table([(title, _heading(score), count), *body]))
+    return "\n\n".join([*parts, *map(printable, result["notes"])])
 
 
 def predict(result: Result) -> str:
-    def summary(row: Result) -> str:
-        if "top" in row:
-            return ", ".join(f"{top['class']} {top['probability']:.1%}" for top in row["top"][:3])
-        if "shares" in row:
-            return ", ".join(f"{name} {share:.0%}" for name, share in row["shares"].items())
-        if "objects" in row:
-            likely = [f"{o['class']} {o['score']:.2f}" for o in row["objects"] if o["score"] > 0.5]
-            return ", ".join(likely) or "no object scores over 0.5; --json lists all"
-        return f"an embedding of {len(row['embedding'])} values; see --json"
-
-    return table((row["image"], summary(row)) for row in result["predictions"])
+    return table((row["image"], row["summary"]) for row in result["predictions"])
 
 
 def export(result: Result) -> str:
@@ -216,12 +222,12 @@ def export(result: Result) -> str:
         ),
     ]
     if "latency_ms" in result:
-        rows.append(("Latency", f"{result['latency_ms']:.2f} ms for one image in onnxruntime"))
+        rows.append(("Latency", f"{result['latency_ms']:.2f} ms for one sample in onnxruntime"))
     if cost := result.get("quantization"):
         change = (
             f"{cost['float']:.2f}% in float, {cost['int8']:.2f}% in int8, on {cost['measured_on']}"
         )
-        rows.append((_score_name(cost["metric"]), change))
+        rows.append((score_name(cost["metric"]), change))
     return table(rows)
 
 
@@ -231,7 +237,7 @@ def sweep(result: Result) -> str:
         "Student",
         "Losses",
         "T",
-        f"{_score_name(result['metric'])}, %",
+        _heading(result["metric"]),
         "Spread",
         "Over labels",
     )

@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 
 import xxhash
 
-from kdcache.config import Location
 from kdcache.disk import locked, write_atomically
 from kdcache.errors import KdcacheError, damaged, import_extra, reason
+from kdcache.specs import Location
 from kdcache.store.lease import Lease, leased
 
 

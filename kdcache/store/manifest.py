@@ -7,13 +7,14 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, ValidationError, model_validator
 
-from kdcache.config import MAX_VIEWS, RecipeName
 from kdcache.disk import is_scratch
 from kdcache.errors import DamagedCacheError, KdcacheError, damaged
-from kdcache.specs import Canvas, Form, Layout, Preprocessing, Spec, TaskName
+from kdcache.specs import MAX_VIEWS, Form, Layout, Place, Spec, Witness
 from kdcache.store.files import Files, digest
+from kdcache.store.spec import CacheSpec
+from kdcache.upgrade import upgrade_manifest
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 BACKUP = "backup/"
 MAX_JSON_BYTES = 64 << 20
@@ -54,7 +55,9 @@ class ArraySpec(Spec):
     parts: dict[SafeName, Part] = Field(min_length=1)
     chunk_rows: Rows
     shard_rows: Rows
-    per_view: bool = True  # False for images and their annotations, which all views share
+    per_view: bool = (
+        True  # False for the samples themselves and their annotations, which all views share
+    )
     layer: str | None = None
     form: Form | None = None
     depth: int = 0  # orders the layers as the teacher runs them
@@ -98,20 +101,8 @@ class ArraySpec(Spec):
         )
 
 
-class TeacherInfo(Spec):
-    name: str
-    weights: str  # a digest
-    response: tuple[float, ...]  # outputs for a fixed image: they change when the code does
-    parameters: int
-    bytes: int
-    latency_ms: float
-    anchors: str | None = None  # a detector's, as a digest
-
-
-class DataInfo(Spec):
+class DataInfo(Place):
     kind: str
-    location: str
-    relative_location: str | None = None  # from the cache, for when both move together
     classes: tuple[str, ...]
     samples: int
     labelled: int
@@ -128,14 +119,6 @@ class Column(Spec):
     digest: str
 
 
-class Witness(Spec):
-    """A few pixels of one rendered row, to notice a renderer or a decoder that has changed."""
-
-    samples: tuple[int, int]  # the image and its mix partner
-    parameters: tuple[float, ...]
-    pixels: str  # base64
-
-
 class Extent(Spec):
     views: int = Field(ge=1, le=MAX_VIEWS)
     blocks: int = Field(ge=1)
@@ -144,21 +127,9 @@ class Extent(Spec):
 
 class Manifest(Spec):
     id: str
-    task: TaskName
-    recipe: RecipeName | None
-    teacher: TeacherInfo
-    preprocessing: Preprocessing
-    augment: str
-    seed: int
-    renderer: int
-    canvas: Canvas
+    spec: CacheSpec
     witnesses: tuple[Witness, ...] = Field((), max_length=16)
     data: DataInfo
-    head: Literal["teacher", "probe", "subset"]
-    classes: tuple[str, ...]  # the name of each logit
-    label_map: tuple[int, ...]  # for each class of the data, its logit
-    kept_logits: tuple[int, ...] | None = None  # under the subset head: the teacher's indices
-    embedding: str | None = None  # the layer that is the teacher's embedding of an image
     block_size: Rows
     columns: dict[str, Column]
     planned: Extent
@@ -201,12 +172,14 @@ def unseal(kind: type[S], content: bytes, where: str) -> S:
         if body.pop("checksum") != digest(_canonical(body)):
             raise damaged(where, "does not match its checksum")
         del body["format"]
+        if version == 1 and kind is Manifest:  # commit records have only gained fields
+            body = upgrade_manifest(body)
         return kind.model_validate(body)
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
         raise damaged(where, f"is not valid ({field}: {first['msg']})") from None
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise damaged(where, "is not valid JSON of its kind") from None
 
 

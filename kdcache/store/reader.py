@@ -1,11 +1,12 @@
 """Strict reads of committed rows: the bytes that were written, or an error."""
 
 import time
+from collections.abc import Iterable
 
 import numpy as np
 
-from kdcache.config import Location
 from kdcache.errors import DamagedCacheError, KdcacheError, damaged
+from kdcache.specs import Location
 from kdcache.store import arrays
 from kdcache.store.arrays import Array
 from kdcache.store.columns import read_column
@@ -19,10 +20,13 @@ from kdcache.store.table import COLUMNS, SampleTable
 class Reader:
     """Safe to share between threads, and to copy into worker processes."""
 
-    def __init__(self, files: Files, manifest: Manifest, local_copy: int = 0) -> None:
+    def __init__(
+        self, files: Files, manifest: Manifest, local_copy: int = 0, commits: Iterable[Commit] = ()
+    ) -> None:
+        """`commits` stand in for those blocks' records on disk."""
         self.files = files
         self.manifest = manifest
-        self._commits: dict[int, Commit] = {}
+        self._commits: dict[int, Commit] = {commit.block: commit for commit in commits}
         self._ranges: dict[str, list[tuple[int, int]]] = {}
         keeps_copy = local_copy and isinstance(files, RemoteFiles)
         self._copy = LocalCopy(local_copy, job=time.time_ns()) if keeps_copy else None
@@ -46,7 +50,9 @@ class Reader:
                     raise
 
     def table(self) -> SampleTable:
-        table = SampleTable.from_columns({name: self.column(name) for name in COLUMNS})
+        table = SampleTable.from_columns(
+            {name: self.column(name) for name in COLUMNS if name in self.manifest.columns}
+        )
         if table.blocks(self.manifest.block_size) != self.manifest.planned.blocks:
             raise damaged(self.files, "has a sample table that does not match its manifest")
         return table

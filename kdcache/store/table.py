@@ -13,7 +13,7 @@ from kdcache.store.arrays import Array
 # that it lacks it is RETIRED, and would come back as a new sample.
 LIVE, ABSENT, RETIRED = 0, 1, 2
 EMPTY_SLOT = -1
-COLUMNS = ("samples", "keys")
+COLUMNS = ("samples", "keys", "values")
 
 
 def _empty(*shape: int) -> Array:
@@ -30,10 +30,18 @@ class SampleTable:
     sizes: Array = field(default_factory=lambda: _empty(2))
     slots: Array = field(default_factory=_empty)
     states: Array = field(default_factory=_empty)
+    values: Array | None = None  # where a label is several numbers; NaN for none
 
     @property
     def live(self) -> Array:
         return np.asarray(self.states == LIVE)
+
+    def has_labels_of(self, earlier: "SampleTable") -> bool:
+        """Whether the samples of an earlier table are still labelled as they were."""
+        count = len(earlier.keys)
+        if self.values is None or earlier.values is None:
+            return bool(np.array_equal(self.labels[:count], earlier.labels))
+        return bool(np.array_equal(self.values[:count], earlier.values, equal_nan=True))
 
     def blocks(self, block_size: int) -> int:
         return int(self.slots.max(initial=-1)) // block_size + 1
@@ -48,7 +56,7 @@ class SampleTable:
         return np.bincount(self.slots // block_size)
 
     def to_columns(self) -> dict[str, Array]:
-        return {
+        return ({} if self.values is None else {"values": self.values}) | {
             "samples": np.vstack([self.slots, self.states, self.labels, self.hashes, self.sizes.T]),
             "keys": np.frombuffer(os.fsencode("\0".join([*self.keys, ""])), np.uint8),
         }
@@ -57,7 +65,9 @@ class SampleTable:
     def from_columns(columns: Mapping[str, Array]) -> "SampleTable":
         slots, states, labels, hashes = columns["samples"][:4]
         keys = os.fsdecode(columns["keys"].tobytes()).split("\0")[:-1]
-        return SampleTable(keys, hashes, labels, columns["samples"][4:].T, slots, states)
+        return SampleTable(
+            keys, hashes, labels, columns["samples"][4:].T, slots, states, columns.get("values")
+        )
 
     def updated(
         self,
@@ -65,6 +75,7 @@ class SampleTable:
         hashes: Array,
         labels: Array,
         sizes: Array,
+        values: Array | None,
         block_size: int,
         seed: int,
     ) -> "SampleTable":
@@ -81,8 +92,10 @@ class SampleTable:
             grown[ids] = current
             return grown
 
+        blank = None if values is None else np.full((len(self.keys), values.shape[1]), np.nan, "f")
         return replace(
             self,
+            values=None if blank is None or values is None else column(blank, values),
             keys=column(np.array(self.keys, object), np.array(keys, object)).tolist(),
             hashes=column(self.hashes, hashes),
             labels=column(np.full_like(self.labels, -1), labels),

@@ -1,14 +1,16 @@
 """Writes: shards first, then the commit record, and the manifest last."""
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 
+from kdcache.disk import PARTIAL
 from kdcache.errors import DamagedCacheError
 from kdcache.store import arrays
 from kdcache.store.arrays import GROUP, METADATA, Array
 from kdcache.store.columns import encode_column, write_column
-from kdcache.store.commits import Shard, Unit
+from kdcache.store.commits import FOLDER, Shard, Unit, read_commit, write_commit
 from kdcache.store.files import Files, digest
 from kdcache.store.manifest import (
     BACKUP,
@@ -20,6 +22,8 @@ from kdcache.store.manifest import (
     write_manifest,
 )
 from kdcache.store.reader import empty_rows
+
+_COLUMN = re.compile(r"(samples|keys|values|probe|validation|moments)[\w.-]*-[0-9a-f]{16}")
 
 
 class UnitWriter:
@@ -42,10 +46,10 @@ class UnitWriter:
             if done < len(positions):
                 self._flush()
 
-    def finish(self, rows: int, errors: dict[str, float]) -> Unit:
+    def finish(self, rows: int, errors: dict[str, float], holds: str | None) -> Unit:
         while self._buffer_start < rows:
             self._flush()
-        return Unit(rows=rows, shards=self._shards, errors=errors)
+        return Unit(rows=rows, shards=self._shards, errors=errors, holds=holds)
 
     def _flush(self) -> None:
         array, slot = self._array, self._first_slot + self._buffer_start
@@ -86,13 +90,31 @@ def publish(
 
 
 def remove_unused(files: Files, manifest: Manifest, last_ready: Extent | None) -> None:
-    """Remove arrays that were begun and given up, or replaced before the last build.
+    """Remove what was begun and given up, or replaced before the last build.
 
-    Those of `last_ready` stay for one more build, since a reader may still have them open.
+    The arrays of `last_ready` stay for one more build, since a reader may still have them open.
     """
-    extents = filter(None, (manifest.planned, last_ready))
-    used = {f"{a.path}.{part}" for e in extents for a in e.arrays.values() for part in a.parts}
-    for name in set(files.top_level()) - used:
-        with suppress(DamagedCacheError, KeyError, TypeError):
-            if arrays.read_metadata(files, f"{name}/{METADATA}")["attributes"]["part"] == name:
-                files.remove(name)
+    used = [array for e in (manifest.planned, last_ready) if e for array in e.arrays.values()]
+    parts = {f"{array.path}.{part}" for array in used for part in array.parts}
+    columns = {column.path for column in manifest.columns.values()}
+    for prefix, names in (("", files.top_level()), (BACKUP, files.names_in(BACKUP.rstrip("/")))):
+        for name in set(names) - parts - columns:
+            if name.endswith(PARTIAL) or _COLUMN.fullmatch(name) or _is_part(files, name):
+                files.remove(prefix + name)
+    for folder in (*parts, FOLDER):
+        for name in files.names_in(folder):
+            if name.endswith(PARTIAL):
+                files.remove(f"{folder}/{name}")
+    paths = {array.path for array in used}
+    for block in range(manifest.planned.blocks):
+        commit = read_commit(files, manifest, block)
+        units = {k: unit for k, unit in commit.units.items() if k.partition("/")[0] in paths}
+        if len(units) < len(commit.units):
+            write_commit(files, commit.model_copy(update={"units": units}))
+
+
+def _is_part(files: Files, name: str) -> bool:
+    """Whether kdcache wrote this folder: anything else in a cache is the user's."""
+    with suppress(DamagedCacheError, KeyError, TypeError):
+        return bool(arrays.read_metadata(files, f"{name}/{METADATA}")["attributes"]["part"] == name)
+    return False

@@ -3,21 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kdcache.inputs.image.views import parameters
-from kdcache.inputs.image.views.draw import partner_shares
-from kdcache.inputs.image.views.geometry import cut_boxes, cut_masks
-from kdcache.inputs.image.views.render import render
-from kdcache.inputs.pool import Planes
-from kdcache.specs import BOXES, IGNORED_PIXEL, MASKS, PIXELS, UNLABELLED, Preprocessing
+from kdcache.inputs.base import Planes, Viewer
+from kdcache.inputs.batch import Batch
+from kdcache.reading import LabelKind
+from kdcache.specs import UNLABELLED
 from kdcache.store.arrays import Array
-from kdcache.stream.batch import Batch
+from kdcache.store.manifest import LOGITS
 from kdcache.stream.encodings import Parts
 from kdcache.stream.order import WHOLE, Share, batch_edges
 from kdcache.threads import prefetch
@@ -40,20 +39,68 @@ class Slab:
     view: int = 0
 
 
-@dataclass(kw_only=True)
-class Stream(ABC):
-    preprocessing: Preprocessing
-    batch_size: int
-    device: torch.device
-    seed: int | None  # None serves rows in their stored order
-    data_labels: Array  # of each sample, numbered as the data's classes
+@dataclass(frozen=True)
+class Labels:
+    """The labels of all samples, numbered as a model's logits are."""
+
+    rows: Array
+    known: Array  # whether each sample has a target
     label_map: Sequence[int]  # from the data's classes to the model's
+
+    @staticmethod
+    def of(
+        kind: LabelKind, labels: Array, values: Array | None, label_map: Sequence[int], width: int
+    ) -> "Labels":
+        rows = np.full(len(labels), UNLABELLED)
+        if kind == "class":
+            rows = np.array([*label_map, UNLABELLED], np.int64)[labels]  # -1 indexes the last
+        elif kind in ("classes", "numbers"):
+            rows = np.full((len(labels), width), np.nan, np.float32)
+            if values is not None:
+                rows[:, list(label_map)] = values
+        return Labels(rows, labels >= 0, label_map)
+
+
+@dataclass(frozen=True)
+class Renderer:
+    """Turns slabs into batches for one model."""
+
+    viewer: Viewer
+    labels: Labels
+    device: torch.device
     layout: torch.memory_format = torch.channels_last
 
-    def __post_init__(self) -> None:
-        # UNLABELLED indexes the last entry.
-        self._lookup = np.array([*self.label_map, UNLABELLED], np.int64)
-        self.labels = self._lookup[self.data_labels]
+    def batch(self, slab: Slab, targets: dict[str, Tensor]) -> Batch:
+        def send(values: Array | Tensor) -> Tensor:
+            return to_device(values, self.device)
+
+        viewer, labels = self.viewer, self.labels
+        planes = {name: send(plane) for name, plane in slab.planes.items()}
+        inputs = torch.empty(len(slab.samples), 0)
+        if planes:
+            inputs = viewer.render(planes, slab.parameters, self.layout)
+        fields = viewer.annotations(planes, slab.parameters, labels.label_map)
+        if viewer.mix_group > 1:
+            fields["mix_ids"] = send(slab.partners)
+            fields["mix_labels"] = send(labels.rows[slab.partners])
+            fields["mix_weights"] = send(viewer.mixing(slab.parameters)[1])
+        return Batch(
+            inputs,
+            send(labels.rows[slab.samples]),
+            send(slab.samples),
+            logits=targets.get(LOGITS),
+            features={name: values for name, values in targets.items() if name != LOGITS},
+            view=slab.view,
+            **fields,
+        )
+
+
+@dataclass(kw_only=True)
+class Stream(ABC):
+    renderer: Renderer
+    batch_size: int
+    seed: int | None  # None serves rows in their stored order
+    included: Array  # a mask of the samples to serve, also as mix partners
 
     @abstractmethod
     def rows(self, epoch: int) -> int: ...
@@ -63,10 +110,22 @@ class Stream(ABC):
         """One slab for each range of the epoch's order."""
 
     def _row_bytes(self) -> int:
-        return 4 * self.preprocessing.channels * int(np.prod(self.preprocessing.size))
+        return self.renderer.viewer.input_bytes
 
-    def _decode(self, slab: Slab, batch: Batch) -> None:  # noqa: B027
-        """Add the teacher's outputs, where the stream has any."""
+    def _targets(self, slab: Slab) -> dict[str, Tensor]:
+        """The teacher's outputs, where the stream has any."""
+        return {}
+
+    def only(self, chosen: Array) -> Self:
+        """Those of its samples that the mask `chosen` marks."""
+        return replace(self, included=self.included & chosen)
+
+    def laid_out(self, layout: torch.memory_format) -> Self:
+        return replace(self, renderer=replace(self.renderer, layout=layout))
+
+    def reading(self, names: Sequence[str]) -> Self:
+        """With these of the teacher's arrays, where the stream has any."""
+        return self
 
     def batches(self, epoch: int, share: Share = WHOLE) -> Generator[Batch, None, None]:
         return self.between(epoch, batch_edges(self.rows(epoch), self.batch_size, share))
@@ -80,36 +139,11 @@ class Stream(ABC):
         slabs = self._slabs(epoch, [*(group[0] for group in groups), groups[-1][-1]])
         with closing(prefetch(slabs, _SLABS_AHEAD)) as ready:
             for group, slab in zip(groups, ready, strict=True):
-                batch = self._render(slab)
+                batch = self.renderer.batch(slab, self._targets(slab))
                 for start, stop in pairwise(group):
                     yield batch.slice(start - group[0], stop - group[0])
 
-    def _render(self, slab: Slab) -> Batch:
-        def send(values: Array | Tensor) -> Tensor:
-            return to_device(values, self.device)
-
-        images = torch.empty(len(slab.samples), 0)
-        if PIXELS in slab.planes:
-            pixels = send(slab.planes[PIXELS])
-            images = render(pixels, slab.parameters, self.preprocessing, self.layout)
-        labels = send(self.labels[slab.samples])
-        batch = Batch(images, labels, send(slab.samples), view=slab.view)
-        if slab.parameters.shape[1] == parameters.MIXED_WIDTH:
-            batch.mix_labels = send(self.labels[slab.partners])
-            batch.mix_weights = send(partner_shares(slab.parameters))
-        if MASKS in slab.planes:
-            masks = cut_masks(send(slab.planes[MASKS]), slab.parameters, self.preprocessing.size)
-            classes = np.full(IGNORED_PIXEL + 1, IGNORED_PIXEL)
-            classes[: len(self.label_map)] = self.label_map
-            batch.masks = send(classes).index_select(0, masks.flatten()).view_as(masks)
-        if BOXES in slab.planes:
-            boxes = cut_boxes(send(slab.planes[BOXES]), slab.parameters, self.preprocessing.size)
-            boxes[..., 4] = send(self._lookup)[boxes[..., 4].long()]
-            batch.boxes = boxes
-        self._decode(slab, batch)
-        return batch
-
 
 def with_partners(own: Array, partners: Array) -> Array:
-    """The images that `render` needs for some rows."""
+    """The samples that a viewer needs for some rows."""
     return np.concatenate([own, partners[partners != own]])

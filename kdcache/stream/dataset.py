@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from kdcache.config import CacheFitOptions, Location
-from kdcache.errors import KdcacheError, unknown
-from kdcache.specs import Preprocessing
+from kdcache.config import DistillOptions
+from kdcache.errors import KdcacheError, public
+from kdcache.inputs.batch import Batch
+from kdcache.models.placement import choose_device
+from kdcache.specs import Location
 from kdcache.store.manifest import LOGITS
-from kdcache.stream.batch import Batch
 from kdcache.stream.cache import Cache
 from kdcache.stream.epochs import EpochCounter
 from kdcache.stream.order import Share, batch_edges
@@ -26,7 +27,7 @@ class CachedDataset(IterableDataset[Batch]):
     Args:
         cache: A folder or a URL.
         data: Where the images are, if they have moved or came from code.
-        features: The `LAYER:FORM` arrays to read. Default: all.
+        features: The `LAYER[:FORM]` arrays to read. Default: all.
         logits, images: Whether to read the logits, and to render the images.
         image_size, mean, std: The student's own preprocessing. Default: the teacher's.
         temperature: Where the tail of `topK` logits has exactly its true mass.
@@ -36,6 +37,7 @@ class CachedDataset(IterableDataset[Batch]):
         rank, world_size: Default: those of torch.distributed, when it is set up.
     """
 
+    @public
     def __init__(
         self,
         cache: Location,
@@ -58,35 +60,29 @@ class CachedDataset(IterableDataset[Batch]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        options = CacheFitOptions.parse(
-            {
-                "batch_size": batch_size,
-                "seed": seed,
-                "image_size": image_size,
-                "memory": memory,
-                "local_copy": local_copy,
-            }
+        given = {"batch_size": batch_size, "seed": seed, "memory": memory}
+        options = DistillOptions.parse(
+            given | {"temperature": temperature, "local_copy": local_copy}
         )
-        opened = Cache.open(cache, data, options.local_copy)
-        names = list(opened.features) if features is None else list(features)
-        for name in set(names) - opened.features.keys():
-            raise unknown("feature", name, opened.features, "Add it with build-cache --feature.")
+        self.cache = opened = Cache.open(cache, data, options.local_copy)
+        wanted = [features] if isinstance(features, str) else features
+        names = list(opened.features) if wanted is None else list(map(opened.feature_name, wanted))
+        own = {"image_size": image_size, "mean": mean, "std": std}
+        self.preprocessing = opened.input.customised(opened.spec.preprocessing, own)
         self._stream = ReplayStream.of(
             opened,
-            names=[LOGITS, *names] if logits and LOGITS in opened.arrays else names,
-            with_images=images,
-            preprocessing=_own_preprocessing(opened.manifest.preprocessing, options, mean, std),
-            batch_size=batch_size,
-            seed=seed if shuffle else None,
+            [LOGITS, *names] if logits and LOGITS in opened.arrays else names,
+            batch_size,
+            seed if shuffle else None,
+            with_inputs=images,
+            preprocessing=self.preprocessing,
             temperature=temperature,
-            device=torch.device(device),
-            layout=torch.channels_last if channels_last else torch.contiguous_format,
+            device=choose_device(str(device)),
             memory=options.memory,
-        )
-        self.classes = list(opened.manifest.classes)
+        ).laid_out(torch.channels_last if channels_last else torch.contiguous_format)
+        self.classes = list(opened.spec.classes)
         self.views = opened.views
         self.keys = opened.table.keys  # the file or index of each sample id
-        self.preprocessing = self._stream.preprocessing
         self._epochs = EpochCounter()
         self._given_ranks = (rank, world_size)
         self._seen_ranks = (0, 1)
@@ -130,24 +126,3 @@ class CachedDataset(IterableDataset[Batch]):
 def _own_memory(tensor: torch.Tensor) -> torch.Tensor:
     # Sending a slice would move its whole slab to shared memory while other slices are in use.
     return tensor if tensor.nbytes == tensor.untyped_storage().nbytes() else tensor.clone()
-
-
-def _own_preprocessing(
-    teacher: Preprocessing,
-    options: CacheFitOptions,
-    mean: float | Sequence[float] | None,
-    std: float | Sequence[float] | None,
-) -> Preprocessing:
-    means, stds = (
-        default if own is None else tuple(torch.tensor(own, dtype=torch.float64).view(-1).tolist())
-        for own, default in ((mean, teacher.mean), (std, teacher.std))
-    )
-    if {len(means), len(stds)} - {1, 3} or min(stds) <= 0:
-        raise KdcacheError("mean and std need one value or three, and std must be above 0.")
-    channels = max(len(means), len(stds), teacher.channels)
-    return Preprocessing(
-        size=options.image_size or teacher.size,
-        mean=means * (channels // len(means)),
-        std=stds * (channels // len(stds)),
-        crop_fraction=teacher.crop_fraction,
-    )

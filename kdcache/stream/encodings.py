@@ -29,6 +29,10 @@ class Encoding(ABC):
     def decode(self, parts: Parts, temperature: float = 1.0) -> Tensor:
         """float32 rows. A lossy encoding of logits is most exact at `temperature`."""
 
+    def dropped(self, rows: Tensor, other: Tensor) -> Tensor:
+        """Where decoded `rows` have only a filler, and `other` has a value of its own."""
+        return torch.zeros_like(rows, dtype=torch.bool)
+
     def parts(self) -> dict[str, Part]:
         example = self.encode(torch.zeros(1, *self.shape, device="meta"))
         return {
@@ -69,6 +73,22 @@ class Int8(Encoding):
         return torch.addcmul(low, runs, scale, out=runs).view(rows.shape)
 
 
+class StandardInt8(Encoding):
+    """int8 after each channel of a row is standardised, so that outlying ones cost the rest nothing."""
+
+    def encode(self, rows: Tensor) -> Parts:
+        spread, centre = torch.std_mean(rows, 1, correction=0, keepdim=True)
+        channels = torch.cat([centre, spread], 1).bfloat16().float()  # so that it compresses
+        centre, spread = channels.chunk(2, 1)
+        parts = Int8(self.shape, -1).encode((rows - centre) / torch.where(spread > 0, spread, 1))
+        return {"levels": parts["values"], "range": parts["range"], "channels": channels}
+
+    def decode(self, parts: Parts, temperature: float = 1.0) -> Tensor:
+        centre, spread = parts["channels"].chunk(2, 1)
+        rows = Int8(self.shape, -1).decode({"values": parts["levels"], "range": parts["range"]})
+        return rows.mul_(torch.where(spread > 0, spread, 1)).add_(centre)
+
+
 @dataclass(frozen=True)
 class TopClasses(Encoding):
     """The largest logits. The rest share one value that gives them their true total mass."""
@@ -98,6 +118,10 @@ class TopClasses(Encoding):
         rows.scatter_(-1, parts["ids"].long(), parts["values"].float())
         return rows.movedim(-1, self.axis)
 
+    def dropped(self, rows: Tensor, other: Tensor) -> Tensor:
+        ours, theirs = (x == x.amin(self.axis, keepdim=True) for x in (rows, other))
+        return ours & ~theirs
+
 
 @dataclass(frozen=True)
 class TopAnchors(Encoding):
@@ -117,6 +141,13 @@ class TopAnchors(Encoding):
         rows = parts["rest"].float()[:, None].repeat(1, self.shape[0], 1)
         return rows.scatter_(1, parts["ids"].long()[:, :, None].expand_as(values), values)
 
+    def dropped(self, rows: Tensor, other: Tensor) -> Tensor:
+        def filled(values: Tensor) -> Tensor:
+            ids = self.encode(values)["ids"].long()[:, :, None].expand(-1, -1, values.shape[2])
+            return torch.ones_like(values, dtype=torch.bool).scatter_(1, ids, False)
+
+        return filled(rows) & ~filled(other)
+
 
 def _narrow(ids: Tensor, limit: int) -> Tensor:
     return ids.to(
@@ -129,6 +160,8 @@ def make_encoding(name: str, shape: tuple[int, ...], axis: int) -> Encoding:
         return Floats(shape, axis, torch.float32 if name == "fp32" else torch.float16)
     if name == "int8":
         return Int8(shape, axis)
+    if name == "int8z" and len(shape) == 2 and axis == -1:
+        return StandardInt8(shape, axis)
     if match := re.fullmatch(r"(top|anchors)([1-9]\d*)", name):
         count, by_class = int(match[2]), match[1] == "top"
         if count >= (0, *shape)[axis if by_class else 1]:  # nothing would be left out

@@ -2,33 +2,31 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from kdcache.config import DEFAULT_MEMORY
 from kdcache.errors import KdcacheError
-from kdcache.inputs.image.views.draw import parse_augment, partner_offsets
-from kdcache.inputs.image.views.parameters import MIX_GROUP
 from kdcache.inputs.pool import Pool
-from kdcache.specs import PIXELS
+from kdcache.specs import Preprocessing
 from kdcache.store.arrays import Array
 from kdcache.store.files import RemoteFiles
-from kdcache.store.manifest import LOGITS, VIEWS, power_of_two_below
+from kdcache.store.manifest import VIEWS, power_of_two_below
 from kdcache.store.reader import empty_rows
 from kdcache.store.table import EMPTY_SLOT
-from kdcache.stream.base import Slab, Stream, with_partners
-from kdcache.stream.batch import Batch
+from kdcache.stream.base import Renderer, Slab, Stream, with_partners
 from kdcache.stream.cache import Cache
 from kdcache.stream.encodings import encoding_of
 from kdcache.stream.order import Window, windows
 from kdcache.threads import map_in_threads, prefetch
 from kdcache.transfer import to_device
 
-# Shares of the memory budget. Up to three windows exist at once; decoded images get a half.
+# Shares of the memory budget. Up to three windows exist at once; decoded samples get a half.
 _WINDOW_SHARE = 1 / 8
 _KEPT_SHARE = 1 / 4
 _MIN_SPANS_IN_WINDOW = 16
@@ -41,45 +39,62 @@ Encoded = dict[str, dict[str, Array]]  # by array and part
 class ReplayStream(Stream):
     cache: Cache
     names: Sequence[str]  # of the teacher's arrays to serve
-    with_images: bool = True
-    excluded: Array | None = None  # a mask of samples to leave out, also as mix partners
-    memory: int = DEFAULT_MEMORY
+    with_inputs: bool
+    pool: Pool | None  # of decoded samples, unless the cache embeds them
+    memory: int
     temperature: float = 1.0
+    jitter: bool = False
 
     @staticmethod
-    def of(cache: Cache, **settings: Any) -> "ReplayStream":
-        defaults: dict[str, Any] = {
-            "preprocessing": cache.manifest.preprocessing,
-            "device": torch.device("cpu"),
-        }
+    def of(
+        cache: Cache,
+        names: Sequence[str],
+        batch_size: int,
+        seed: int | None,
+        *,
+        with_inputs: bool = True,
+        preprocessing: Preprocessing | None = None,
+        device: torch.device | None = None,
+        memory: int = DEFAULT_MEMORY,
+        temperature: float = 1.0,
+        jitter: bool = False,
+    ) -> "ReplayStream":
+        device, pool = device or torch.device("cpu"), None
+        cache.check_arrays([VIEWS, *names, *(cache.embedded if with_inputs else ())])
+        if with_inputs:
+            cache.check_samples()
+        if with_inputs and not cache.embedded:
+            pool = Pool(cache.decoder, memory // 2, device)
+            pool.reserve(cache.decoder.decode(np.flatnonzero(cache.table.live)[:1]))
+        viewer = cache.input.viewer(preprocessing or cache.spec.preprocessing, cache.spec.views)
         return ReplayStream(
+            renderer=Renderer(viewer, cache.labels, device),
+            batch_size=batch_size,
+            seed=seed,
+            included=cache.servable,
             cache=cache,
-            data_labels=cache.table.labels,
-            label_map=cache.manifest.label_map,
-            **(defaults | settings),
+            names=names,
+            with_inputs=with_inputs,
+            pool=pool,
+            memory=memory,
+            temperature=temperature,
+            jitter=jitter,
         )
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        cache = self.cache
-        embedded = [n for n, a in cache.arrays.items() if not a.per_view and self.with_images]
+        cache, self._viewer = self.cache, self.renderer.viewer
+        embedded = cache.embedded if self.with_inputs else ()
         self._arrays = {name: cache.arrays[name] for name in (VIEWS, *self.names, *embedded)}
         self._encodings = {name: encoding_of(cache.arrays[name]) for name in self.names}
-        cache.check_arrays(list(self._arrays))
-        self._usable: Array = cache.samples_by_slot != EMPTY_SLOT
-        if self.excluded is not None:
-            self._usable &= ~self.excluded[cache.samples_by_slot]
+        by_slot = cache.samples_by_slot
+        self._usable: Array = (by_slot != EMPTY_SLOT) & self.included[by_slot]
         if not self._usable.any():
-            raise KdcacheError(f"{cache} has no images left to serve. Run build-cache again.")
-        self._mixes = parse_augment(cache.manifest.augment).mixes
+            raise KdcacheError(f"{cache} has no samples left to serve. Run build-cache again.")
         self._served: dict[int, Array] = {}
         self._plan_windows()
-        self._pool = None
-        if self.with_images:
-            cache.check_images()
-            if not cache.embeds_images:
-                self._pool = Pool(cache.decoder, self.memory // 2, self.device)
-                self._pool.reserve(cache.decoder.decode(cache.samples_by_slot[self._usable][:1]))
+
+    def reading(self, names: Sequence[str]) -> Self:
+        return replace(self, names=names)
 
     def _plan_windows(self) -> None:
         arrays = self._arrays.values()
@@ -91,7 +106,7 @@ class ReplayStream(Stream):
                 power_of_two_below(window_rows / _MIN_SPANS_IN_WINDOW),
             ),
             min(array.chunk_rows for array in arrays),
-            MIX_GROUP if self._mixes and PIXELS in self._arrays else 1,
+            self._viewer.mix_group if self._viewer.plane in self._arrays else 1,
         )
         self._window_spans = max(1, int(window_rows // self._span))
         slots = len(self._usable)
@@ -102,11 +117,11 @@ class ReplayStream(Stream):
 
     def _row_bytes(self) -> int:
         targets = sum(4 * int(np.prod(self._arrays[name].shape)) for name in self.names)
-        return targets + (super()._row_bytes() if self.with_images else 64)
+        return targets + (super()._row_bytes() if self.with_inputs else 64)
 
     def served(self, view: int) -> Array:
-        """The slots whose row in `view` is served: not one whose image or mix partner is gone."""
-        if not self._mixes or self._usable.sum() == self.cache.block_rows.sum():
+        """The slots whose row in `view` is served: not one whose sample or mix partner is gone."""
+        if self._viewer.mix_group == 1 or self._usable.sum() == self.cache.block_rows.sum():
             return self._usable
         if view not in self._served:
             self._served = {view: self._usable & self._usable[self.cache.partner_slots(view)]}
@@ -119,7 +134,7 @@ class ReplayStream(Stream):
         view = epoch % self.cache.views
         seed = None if self.seed is None else [self.seed, epoch]
         plan = windows(self.served(view), self._span, self._window_spans, seed, edges[0], edges[-1])
-        with closing(prefetch((self._load(window, view) for window in plan), 1)) as loaded:
+        with closing(prefetch((self._load(window, epoch) for window in plan), 1)) as loaded:
             used = 0
             rows = slots = np.zeros(0, np.int64)
             for start, stop in pairwise(edges):
@@ -132,8 +147,12 @@ class ReplayStream(Stream):
                     start, used = start + piece.stop - used, piece.stop
                 yield self._join(pieces, view)
 
-    def _load(self, window: Window, view: int) -> tuple[Array, Array, Encoded]:
+    def _load(self, window: Window, epoch: int) -> tuple[Array, Array, Encoded]:
+        view = epoch % self.cache.views
         encoded = {name: self._load_array(name, window.spans, view) for name in self._arrays}
+        if self.jitter:  # for a whole window, so that it does not depend on where a run resumes
+            rng = np.random.default_rng([self.seed or 0, epoch, int(window.spans[0]), 2])
+            encoded[VIEWS] = {"values": self._viewer.jitter(encoded[VIEWS]["values"], rng)}
         return window.rows, window.slots(self._span), encoded
 
     def _load_array(self, name: str, spans: Array, view: int) -> dict[str, Array]:
@@ -162,11 +181,11 @@ class ReplayStream(Stream):
             name: {part: values.take(rows, axis=0) for part, values in parts.items()}
             for name, parts in encoded.items()
         }
-        offsets = partner_offsets(piece[VIEWS]["values"])
+        offsets = self._viewer.mixing(piece[VIEWS]["values"])[0]
         samples = self.cache.samples_by_slot
         piece[VIEWS] |= {"samples": samples[slots], "partners": samples[slots + offsets]}
-        if PIXELS in piece:
-            piece[PIXELS]["partners"] = encoded[PIXELS]["values"][(rows + offsets)[offsets != 0]]
+        if (plane := self._viewer.plane) in piece:
+            piece[plane]["partners"] = encoded[plane]["values"][(rows + offsets)[offsets != 0]]
         return piece
 
     def _join(self, pieces: list[Encoded], view: int) -> Slab:
@@ -179,20 +198,22 @@ class ReplayStream(Stream):
         views = joined.pop(VIEWS)
         targets = {
             name: {
-                part: to_device(values, self.device) for part, values in joined.pop(name).items()
+                part: to_device(values, self.renderer.device)
+                for part, values in joined.pop(name).items()
             }
             for name in self.names
         }
-        if self._pool:
-            planes = self._pool.get(with_partners(views["samples"], views["partners"]))
+        if self.pool:
+            planes = self.pool.get(with_partners(views["samples"], views["partners"]))
         else:
             planes = {
-                name: to_device(np.concatenate(list(parts.values())), self.device)
+                name: to_device(np.concatenate(list(parts.values())), self.renderer.device)
                 for name, parts in joined.items()
             }
         return Slab(views["samples"], views["partners"], views["values"], planes, targets, view)
 
-    def _decode(self, slab: Slab, batch: Batch) -> None:
-        for name, parts in slab.targets.items():
-            batch.features[name] = self._encodings[name].decode(parts, self.temperature)
-        batch.logits = batch.features.pop(LOGITS, None)
+    def _targets(self, slab: Slab) -> dict[str, Tensor]:
+        return {
+            name: self._encodings[name].decode(parts, self.temperature)
+            for name, parts in slab.targets.items()
+        }

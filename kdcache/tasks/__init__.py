@@ -1,12 +1,25 @@
-"""A task supplies a model's targets, its loss on labels and its metrics."""
+"""Each file here is one task, with its instance in `TASK`. Listing them imports no torch."""
 
-from kdcache.specs import TaskName
-from kdcache.tasks.base import Task
-from kdcache.tasks.classification import Classification
-from kdcache.tasks.detection import Detection
-from kdcache.tasks.embedding import Embedding
-from kdcache.tasks.segmentation import Segmentation
+import pkgutil
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-TASKS: dict[TaskName, Task] = {
-    task.name: task for task in (Classification(), Embedding(), Segmentation(), Detection())
-}
+from kdcache.errors import unknown
+
+if TYPE_CHECKING:
+    from kdcache.tasks.common.base import Task
+
+DEFAULT = "classification"
+
+
+def task_names() -> list[str]:
+    """The default comes first."""
+    files = (module.name for module in pkgutil.iter_modules(__path__) if not module.ispkg)
+    return sorted((name.replace("_", "-") for name in files), key=lambda n: (n != DEFAULT, n))
+
+
+def get_task(name: str | None) -> "Task":
+    if (name := name or DEFAULT) not in task_names():
+        raise unknown("task", name, task_names())
+    task: Task = import_module(f"{__name__}.{name.replace('-', '_')}").TASK
+    return task

@@ -1,8 +1,7 @@
 """torchvision's one-stage detectors: RetinaNet, FCOS, SSD and SSDlite."""
 
-import contextlib
-import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,57 +10,32 @@ import xxhash
 from torch import Tensor, nn
 
 from kdcache import losses
-from kdcache.errors import KdcacheError, import_extra
-from kdcache.models.placement import evaluating
-from kdcache.models.taps import Layers, fixed_images
-from kdcache.specs import Preprocessing
+from kdcache.errors import KdcacheError
+from kdcache.inputs.base import Prepared
+from kdcache.inputs.batch import Batch
+from kdcache.losses.catalogue import Loss
+from kdcache.models.taps import Layers
+from kdcache.specs import Layout
 from kdcache.store.arrays import Array
-from kdcache.stream.batch import Batch
-from kdcache.tasks.base import Outputs, Predictor, Scores, Task
-
-
-class _AsGiven(nn.Module):
-    """Stands in for a detector's own resizing and normalising, which the renderer has done."""
-
-    def forward(self, images: Tensor, targets: Any = None) -> tuple[Any, Any]:
-        from torchvision.models.detection.image_list import ImageList
-
-        return ImageList(images, [tuple(images.shape[2:])] * len(images)), targets
-
-    def postprocess(self, detections: Any, *sizes: Any) -> Any:
-        return detections
-
-
-@contextlib.contextmanager
-def _without_transform(detector: nn.Module) -> Iterator[None]:
-    own, detector.transform = detector.transform, _AsGiven()
-    try:
-        yield
-    finally:
-        detector.transform = own
-
-
-def _feature_maps(detector: Any, images: Tensor) -> list[Tensor]:
-    if not all(hasattr(detector, part) for part in ("backbone", "head", "anchor_generator")):
-        raise KdcacheError(
-            f"{type(detector).__name__} is not one of torchvision's one-stage detectors. Use "
-            "RetinaNet, FCOS or SSD, by name or from a factory."
-        )
-    maps = detector.backbone(images)
-    return [maps] if isinstance(maps, Tensor) else list(maps.values())
-
-
-def _anchor_boxes(detector: Any, images: Tensor) -> Tensor:
-    with evaluating(detector):
-        maps = _feature_maps(detector, images)
-        boxes: Tensor = detector.anchor_generator(_AsGiven()(images)[0], maps)[0]
-    return boxes
-
-
-def _uses_softmax(detector: nn.Module) -> bool:
-    from torchvision.models.detection.ssd import SSD
-
-    return isinstance(detector, SSD)
+from kdcache.tasks.common import coco, drawing
+from kdcache.tasks.common.base import (
+    LabelLoss,
+    Network,
+    Outputs,
+    Predictor,
+    Scores,
+    Shown,
+    Targets,
+    Task,
+    refuse_balance,
+)
+from kdcache.tasks.common.detectors import (
+    anchor_boxes,
+    feature_maps,
+    uses_softmax,
+    without_transform,
+)
+from kdcache.tasks.common.evidence import Evidence
 
 
 def _softmax_kd(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
@@ -76,72 +50,111 @@ class Detection(Task):
     recipe = "detection"
     metric = "map"
     temperature = 1.0
+    batch_size = 16
+    extras = coco.EXTRAS
     labels = "boxes"
+    labels_are_placed = True
     model_kind = "detector"
-    is_dense = True
-    logits_rank = 3
-    logits_layout = "tokens"
+    layout = Layout(kind="tokens")
+    activation = None
+    heads = ("teacher",)
+    scored = "predictor"
 
-    def call(self, module: nn.Module, images: Tensor) -> Any:
-        maps = _feature_maps(module, images)
+    def call(self, module: nn.Module, inputs: Tensor) -> Any:
+        maps = feature_maps(module, inputs)
         logits = module.get_submodule("head")(maps)["cls_logits"]
         # Normalised, so that the anchors that a sparse cache leaves out are alike.
-        return logits.log_softmax(2) if _uses_softmax(module) else logits
+        return logits.log_softmax(2) if uses_softmax(module) else logits
 
     def logits_encoding(self, chosen: str | None) -> str:
         return (chosen or "top512").replace("top", "anchors")
 
-    def anchors(self, module: nn.Module, preprocessing: Preprocessing) -> str:
-        device = next(module.parameters()).device
-        boxes = _anchor_boxes(
-            module, fixed_images(preprocessing.channels, preprocessing.size, device)
-        )
+    def anchors(self, layers: Layers) -> str:
+        boxes = anchor_boxes(layers.module, layers.inputs)
         shape = xxhash.xxh32_hexdigest(boxes.mul(7).round().int().numpy(force=True).tobytes())
-        return (
-            f"{len(boxes):,} {'softmax' if _uses_softmax(module) else 'sigmoid'} anchors ({shape})"
-        )
+        kind = "softmax" if uses_softmax(layers.module) else "sigmoid"
+        return f"{len(boxes):,} {kind} anchors ({shape})"
 
-    def step(self, module: nn.Module, batch: Batch) -> Outputs:
+    def mean_logits(self, logits: list[Tensor]) -> Tensor:
+        raise KdcacheError("Detectors cannot be an ensemble: each has its own anchors. Give one.")
+
+    def step(self, network: Network, batch: Batch) -> Outputs:
         assert batch.boxes is not None
         objects = [rows[rows[:, 4] >= 0] for rows in batch.boxes]
         targets = [{"boxes": rows[:, :4], "labels": rows[:, 4].long()} for rows in objects]
         heads: list[Tensor] = []
-        hook = module.get_submodule("head").register_forward_hook(
+        hook = network.module.get_submodule("head").register_forward_hook(
             lambda _, inputs, output: heads.append(output["cls_logits"])
         )
-        with hook, _without_transform(module):
-            terms = module(batch.images, targets)
+        with hook, without_transform(network.module):
+            terms = network.module(batch.images, targets)
         return Outputs(heads[0], heads[0], torch.stack(list(terms.values())).sum())
 
-    def label_loss(self, outputs: Outputs, batch: Batch, smoothing: float) -> Tensor:
-        assert outputs.own_loss is not None
-        return outputs.own_loss
+    def label_loss(self, network: Network, targets: Targets) -> LabelLoss:
+        refuse_balance(targets, self)
 
-    def logits_loss(
-        self, function: Callable[..., Tensor], module: nn.Module
-    ) -> Callable[..., Tensor]:
-        if function is losses.kd:
-            return _softmax_kd if _uses_softmax(module) else losses.binary_kd
-        if function in (losses.dkd, losses.dist, losses.soft_ce):
-            raise KdcacheError(f"{function.__name__} does not apply to anchors. Use kd.")
-        return function
+        def loss(outputs: Outputs, batch: Batch) -> Tensor:
+            assert outputs.own_loss is not None
+            return outputs.own_loss
 
-    def predictor(self, module: nn.Module, layers: Layers, has_logits: bool) -> Predictor:
+        return loss
+
+    def own_form(self, name: str, loss: Loss, network: Network, targets: Targets) -> Loss:
+        if name == "kd":
+            function = _softmax_kd if uses_softmax(network.module) else losses.binary_kd
+            return replace(loss, function=function, options=("temperature",))
+        if loss.needs_softmax:
+            raise KdcacheError(f"{name} does not apply to anchors. Use kd.")
+        return loss
+
+    def judge(self, layers: Layers) -> Callable[[Tensor, Batch], Evidence]:
+        from torchvision.ops import box_iou
+
+        anchors = anchor_boxes(layers.module, layers.inputs)
+        first = int(uses_softmax(layers.module))  # where the background competes, leave it out
+
+        def votes(logits: Tensor, batch: Batch) -> Evidence:
+            """For each box, the class that scores highest on the anchors that fit it."""
+            assert batch.boxes is not None
+            rows, columns = (batch.boxes[..., 4] >= 0).nonzero(as_tuple=True)
+            boxes, predicted = batch.boxes[rows, columns], []
+            for row, scores in enumerate(logits[..., first:]):
+                top = scores.max(1)
+                overlaps = box_iou(boxes[rows == row, :4], anchors.to(boxes.device))
+                misfits = overlaps < 0.7 * overlaps.amax(1, keepdim=True)
+                predicted.append(top.indices[top.values.masked_fill(misfits, -torch.inf).argmax(1)])
+            return Evidence(
+                batch.sample_ids[rows], boxes[:, 4].long(), torch.cat(predicted) + first
+            )
+
+        return votes
+
+    def statistics(self, batches: Iterable[Batch], classes: Sequence[str]) -> Scores:
+        return {}  # without the boxes' offsets, logits are no detections
+
+    def predictor(self, network: Network) -> Predictor:
         def predict(images: Tensor) -> Any:
-            with _without_transform(module):
-                return module(images)
+            with without_transform(network.module):
+                return network.module(images)
 
         return predict
 
+    def hand_over(self, prepared: Prepared) -> None:
+        """A detector resizes and normalises for itself."""
+        transform: Any = prepared.model.module.transform
+        transform.fixed_size = prepared.preprocessing.size[::-1]
+        transform.image_mean = list(prepared.preprocessing.mean)
+        transform.image_std = list(prepared.preprocessing.std)
+
     def exported(
-        self, module: nn.Module, layers: Layers, has_logits: bool
+        self, network: Network, predict: Predictor
     ) -> Callable[[Tensor], dict[str, Tensor]]:
         """A score for each class and a box for each anchor. Suppression is left to the caller."""
-        detector: Any = module
-        anchors = _anchor_boxes(module, layers.images)
+        detector: Any = network.module
+        anchors = anchor_boxes(detector, network.layers.inputs)
 
         def outputs(images: Tensor) -> dict[str, Tensor]:
-            head = detector.head(_feature_maps(module, images))
+            head = detector.head(feature_maps(detector, images))
             logits, offsets = head["cls_logits"], head["bbox_regression"]
             every_anchor = anchors.expand_as(offsets)
             if "bbox_ctrness" in head:  # FCOS
@@ -150,35 +163,28 @@ class Detection(Task):
             boxes = detector.box_coder.decode_single(
                 offsets.flatten(0, 1), every_anchor.flatten(0, 1)
             )
-            scores = logits.softmax(2) if _uses_softmax(module) else logits.sigmoid()
+            scores = logits.softmax(2) if uses_softmax(detector) else logits.sigmoid()
             return {"scores": scores, "boxes": boxes.view_as(offsets)}
 
         return outputs
 
-    def observe(self, prediction: Any, batch: Batch) -> list[tuple[Array, Array]]:
-        """For each image, its true boxes and its detections: corners, class, and then score."""
+    def observe(self, prediction: Any, batch: Batch) -> list[tuple[Array, ...]]:
+        """For each image: its true boxes, its ignored ones, and its detections."""
         assert batch.boxes is not None
+        ignored = batch.boxes[:, :0] if batch.ignored_boxes is None else batch.ignored_boxes
         found = [torch.column_stack([d["boxes"], d["labels"], d["scores"]]) for d in prediction]
         return [
-            (truth[truth[:, 4] >= 0].numpy(force=True), rows.float().numpy(force=True))
-            for truth, rows in zip(batch.boxes, found, strict=True)
+            tuple(rows[rows[:, 4] >= 0].float().numpy(force=True) for rows in image)
+            for image in zip(batch.boxes, ignored, found, strict=True)
         ]
 
     def score(self, observations: list[Any], classes: Sequence[str]) -> Scores:
         images = [image for batch in observations for image in batch]
-        if not any(len(truth) for truth, _ in images):
+        truths, ignored, found = ([image[side] for image in images] for side in range(3))
+        if not any(map(len, truths)):
             return {}
-        with contextlib.redirect_stdout(io.StringIO()):  # pycocotools prints as it goes
-            truths, found = (_coco([image[side] for image in images], classes) for side in (0, 1))
-            scorer = import_extra("pycocotools.cocoeval", "detection").COCOeval(
-                truths, found, "bbox"
-            )
-            scorer.params.areaRng, scorer.params.areaRngLbl = [[0, np.inf]], ["all"]
-            scorer.evaluate()
-            scorer.accumulate()
-        # By IoU threshold, recall and class, over all areas, with up to 100 detections an image.
-        precision = 100 * scorer.eval["precision"][:, :, :, 0, -1]
-        counts = np.bincount(np.concatenate([truth[:, 4] for truth, _ in images]).astype(int))
+        precision = coco.precisions(truths, ignored, found, len(classes))
+        counts = np.bincount(np.concatenate([truth[:, 4] for truth in truths]).astype(int))
         present = np.flatnonzero(counts)
         return {
             "map": float(precision[:, :, present].mean()),
@@ -193,39 +199,42 @@ class Detection(Task):
             ],
         }
 
-    def describe(self, prediction: Any, classes: Sequence[str]) -> list[Scores]:
-        columns = ([d[key].tolist() for key in ("boxes", "labels", "scores")] for d in prediction)
-        return [
-            {
-                "objects": [
-                    {"box": b, "class": classes[c], "score": s}
-                    for b, c, s in zip(*image, strict=True)
-                ]
-            }
-            for image in columns
+    def caption(self, logits: Tensor, classes: Sequence[str]) -> list[str]:
+        return []
+
+    def describe(self, prediction: Any, shown: Shown) -> list[Scores]:
+        rows = []
+        for row, found in enumerate(prediction):
+            objects = [
+                {"box": box, "class": shown.classes[label], "score": score}
+                for box, label, score in _objects(found, row, shown)
+            ]
+            likely = [
+                f"{o['class']} {o['score']:.2f}" for o in objects if o["score"] >= shown.threshold
+            ]
+            none = f"no object scores {shown.threshold:g} or more; --json lists all"
+            rows.append({"objects": objects, "summary": ", ".join(likely) or none})
+        return rows
+
+    def picture(self, prediction: Any, row: int, sample: Any, shown: Shown) -> dict[str, Any]:
+        boxes = [
+            (box, label, f"{shown.classes[label]} {score:.2f}")
+            for box, label, score in _objects(prediction[row], row, shown)
+            if score >= shown.threshold
         ]
+        return {".jpg": drawing.with_boxes(sample, boxes[::-1])}
+
+    def sketch(self, batch: Batch, row: int, sample: Any, classes: Sequence[str]) -> dict[str, Any]:
+        rows = [] if batch.boxes is None else batch.boxes[row].tolist()
+        boxes = [(box, int(c), classes[int(c)]) for *box, c in rows if c >= 0]
+        return {"the boxes": drawing.with_boxes(sample, boxes)} if boxes else {}
 
 
-def _coco(images: list[Array], classes: Sequence[str]) -> Any:
-    annotations: list[dict[str, Any]] = []
-    for image, rows in enumerate(images):
-        for left, top, right, bottom, label, *score in rows.tolist():
-            annotations.append(
-                {
-                    "id": len(annotations) + 1,
-                    "image_id": image,
-                    "category_id": int(label),
-                    "bbox": [left, top, right - left, bottom - top],
-                    "area": (right - left) * (bottom - top),
-                    "iscrowd": 0,
-                    "score": score[0] if score else 1.0,
-                }
-            )
-    coco = import_extra("pycocotools.coco", "detection").COCO()
-    coco.dataset = {
-        "images": [{"id": image} for image in range(len(images))],
-        "categories": [{"id": number} for number in range(len(classes))],
-        "annotations": annotations,
-    }
-    coco.createIndex()
-    return coco
+def _objects(found: dict[str, Tensor], row: int, shown: Shown) -> list[tuple[Any, int, Any]]:
+    """Each detection's corners in the image's own pixels, its class and its score."""
+    scale = np.tile((shown.sizes[row] / shown.input_size)[::-1], 2)
+    boxes = (found["boxes"].numpy(force=True) * scale).tolist()
+    return list(zip(boxes, found["labels"].tolist(), found["scores"].tolist(), strict=True))
+
+
+TASK = Detection()

@@ -1,19 +1,19 @@
 """Faces, re-identification and few-shot learning: models that are judged by their embeddings."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from kdcache.inputs.batch import Batch
 from kdcache.losses.forms import reduce
 from kdcache.losses.numerics import unit
-from kdcache.models.taps import Layer, Layers, run_tapped
+from kdcache.models.taps import Layer, run_tapped
 from kdcache.store.arrays import Array
-from kdcache.stream.batch import Batch
-from kdcache.tasks.base import Predictor, Scores, Task
-from kdcache.tasks.classification import joined
+from kdcache.tasks import classification
+from kdcache.tasks.common.base import Network, Predictor, Scores, Shown, Task, joined, on_host
 
 RECALL_AT = (1, 5, 10)
 PAIRS = 6000
@@ -23,27 +23,32 @@ _SIMILARITIES_AT_ONCE = 1 << 24
 
 class Embedding(Task):
     name = "embedding"
-    recipe = "face"
+    recipe = "embedding"
     metric = "recall_at_1"
+    is_open_set = True
     output_name = "embedding"
+    scored = "embedding"
 
-    def predictor(self, module: nn.Module, layers: Layers, has_logits: bool) -> Predictor:
-        embedding = layers.embedding(has_logits)
+    def predictor(self, network: Network) -> Predictor:
+        module, embedding = network.module, network.embedding
+        assert embedding
 
-        def predict(images: Tensor) -> Tensor:
+        def predict(inputs: Tensor) -> Tensor:
             found = []
 
             def keep(layer: Layer, tensor: Tensor) -> None:
                 found.append(reduce(tensor.float(), "pooled", layer.layout))
 
-            run_tapped(module, lambda: module(images), [embedding], keep)
+            run_tapped(module, lambda: self.call(module, inputs), [embedding], keep)
             return found[0]
 
         return predict
 
+    def statistics(self, batches: Iterable[Batch], classes: Sequence[str]) -> Scores:
+        return classification.TASK.statistics(batches, classes)
+
     def observe(self, prediction: Tensor, batch: Batch) -> dict[str, Array]:
-        columns = {"embeddings": unit(prediction), "labels": batch.labels}
-        return {key: values.numpy(force=True) for key, values in columns.items()}
+        return on_host(embeddings=unit(prediction), labels=batch.labels)
 
     def score(self, observations: list[Any], classes: Sequence[str]) -> Scores:
         rows = joined(observations)
@@ -62,8 +67,9 @@ class Embedding(Task):
                 scores[f"{ways}_way_{shots}_shot"] = _few_shot(embeddings, usable, ways, shots, rng)
         return scores
 
-    def describe(self, prediction: Tensor, classes: Sequence[str]) -> list[Scores]:
-        return [{"embedding": row} for row in prediction.tolist()]
+    def describe(self, prediction: Tensor, shown: Shown) -> list[Scores]:
+        summary = f"an embedding of {prediction.shape[1]} values; see --json"
+        return [{"embedding": row, "summary": summary} for row in prediction.tolist()]
 
 
 def _recall(embeddings: Tensor, labels: Tensor) -> Scores:
@@ -108,3 +114,6 @@ def _few_shot(
         for way, rows in enumerate(drawn):
             accuracies.append(((embeddings[rows[shots:]] @ means.T).argmax(1) == way).mean())
     return 100 * float(np.mean(accuracies))
+
+
+TASK = Embedding()

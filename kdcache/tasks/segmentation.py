@@ -1,20 +1,36 @@
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from kdcache import losses
 from kdcache.errors import KdcacheError
+from kdcache.inputs.batch import Batch
+from kdcache.losses.catalogue import Loss
 from kdcache.losses.forms import resize
 from kdcache.models.placement import evaluating
 from kdcache.models.taps import Layer, Layers, run_tapped
-from kdcache.specs import IGNORED_PIXEL
+from kdcache.specs import IGNORED_PIXEL, Layout
 from kdcache.store.arrays import Array
-from kdcache.stream.batch import Batch
-from kdcache.tasks.base import Outputs, Predictor, Scores, Task
+from kdcache.tasks.common import drawing
+from kdcache.tasks.common.base import (
+    LabelLoss,
+    Network,
+    Outputs,
+    Predictor,
+    Scores,
+    Shown,
+    Targets,
+    Task,
+    refuse_balance,
+)
+from kdcache.tasks.common.evidence import Evidence
+
+_VALUES_AT_ONCE = 1 << 24
 
 
 def enlarge(logits: Tensor, size: Sequence[int]) -> Tensor:
@@ -25,65 +41,91 @@ def enlarge(logits: Tensor, size: Sequence[int]) -> Tensor:
 
 class Segmentation(Task):
     name = "segmentation"
-    recipe = "classification"  # the layer losses of "segmentation" can swamp a small student
+    recipe = "dense"
     metric = "miou"
     temperature = 1.0
+    batch_size = 16
     labels = "masks"
+    labels_are_placed = True
     model_kind = "segmenter"
-    is_dense = True
-    logits_rank = 4
-    logits_layout = "chw"
+    layout = Layout(kind="chw")
+    heads = ("teacher", "probe", "subset")
+    probe_form = "map"
 
-    def logits_layer(self, layers: Layers) -> Layer | None:
+    def logits_layer(self, layers: Layers, logits: Tensor) -> Layer | None:
         """The layer that the model only enlarges bilinearly to make its output, if there is one."""
-        full = self.logits(layers.output)
-        if full is None:
-            return None
         candidates = [
             layer
             for layer in layers.by_name.values()
-            if layer.path and layer.shape[0] == full.shape[1] and len(layer.shape) == 3
-            if layer.shape[1] < full.shape[2]
+            if layer.path and layer.shape[0] == logits.shape[1] and len(layer.shape) == 3
+            if layer.shape[1] < logits.shape[2]
         ]
-        matches = []
+        matches, tolerance = [], 1e-3 * logits.std().item()
 
-        def compare(layer: Layer, logits: Tensor) -> None:
-            if torch.allclose(enlarge(logits, full.shape[2:]), full, atol=1e-3 * full.std().item()):
+        def compare(layer: Layer, small: Tensor) -> None:
+            if torch.allclose(enlarge(small, logits.shape[2:]), logits, atol=tolerance):
                 matches.append(layer)
 
         with evaluating(layers.module):
-            run_tapped(layers.module, lambda: layers.module(layers.images), candidates, compare)
+            run_tapped(layers.module, lambda: layers.module(layers.inputs), candidates, compare)
         return matches[-1] if matches else None
 
-    def label_loss(self, outputs: Outputs, batch: Batch, smoothing: float) -> Tensor:
-        assert outputs.logits is not None and batch.masks is not None
-        labels = batch.masks.masked_fill(batch.masks == IGNORED_PIXEL, -1)
-        return losses.ce(
-            enlarge(outputs.logits, labels.shape[1:]), labels, label_smoothing=smoothing
-        )
+    def mean_logits(self, logits: list[Tensor]) -> Tensor:
+        return super().mean_logits([resize(x, logits[0].shape[2:]) for x in logits])
 
-    def logits_loss(
-        self, function: Callable[..., Tensor], module: nn.Module
-    ) -> Callable[..., Tensor]:
-        if function is losses.dkd:
+    def label_loss(self, network: Network, targets: Targets) -> LabelLoss:
+        refuse_balance(targets, self)
+
+        def loss(outputs: Outputs, batch: Batch) -> Tensor:
+            assert outputs.logits is not None and batch.masks is not None
+            labels = batch.masks.masked_fill(batch.masks == IGNORED_PIXEL, -1)
+            logits = enlarge(outputs.logits, labels.shape[1:])
+            return losses.ce(logits, labels, label_smoothing=targets.smoothing)
+
+        return loss
+
+    def own_form(self, name: str, loss: Loss, network: Network, targets: Targets) -> Loss:
+        if name == "dkd":
             raise KdcacheError(
                 "dkd needs one label for each image. For segmentation use kd or cwd."
             )
-        return lambda ours, theirs, **options: function(
-            resize(ours, theirs.shape[2:]), theirs, **options
-        )
+        if loss.takes != "logits" and name != "cwd":
+            return loss
 
-    def predictor(self, module: nn.Module, layers: Layers, has_logits: bool) -> Predictor:
-        logits = super().predictor(module, layers, has_logits)
+        def on_the_teachers_grid(ours: Tensor, theirs: Tensor, **options: Any) -> Tensor:
+            return loss.function(resize(ours, theirs.shape[2:]), theirs, **options)
+
+        return replace(loss, function=on_the_teachers_grid, takes="logits", adaptor=None)
+
+    def probe_targets(self, batch: Batch, features: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+        """Each class's share of each patch."""
+        assert batch.masks is not None
+        (count, height, width), (rows, columns) = batch.masks.shape, features.shape[1:3]
+        ys, xs = torch.arange(height) * rows // height, torch.arange(width) * columns // width
+        patches = (torch.arange(count)[:, None, None] * rows + ys[:, None]) * columns + xs
+        cells = (patches * classes + batch.masks)[batch.masks != IGNORED_PIXEL]
+        counts = cells.bincount(minlength=count * rows * columns * classes)
+        counts = counts.view(count, rows, columns, classes)
+        return counts / counts.sum(3, keepdim=True).clamp(min=1), counts.any(3)
+
+    def probe_loss(self, targets: Tensor, classes: int) -> Callable[[Tensor, Tensor], Tensor]:
+        return lambda logits, shares: F.cross_entropy(logits, shares, label_smoothing=1e-4)
+
+    def judge(self, layers: Layers) -> Callable[[Tensor, Batch], Evidence]:
+        def votes(logits: Tensor, batch: Batch) -> Evidence:
+            """For each class in each mask, what the teacher takes most of its pixels for."""
+            confusion = _confusion(logits, batch)
+            rows, labels = confusion.any(2).nonzero(as_tuple=True)
+            return Evidence(batch.sample_ids[rows], labels, confusion[rows, labels].argmax(1))
+
+        return votes
+
+    def predictor(self, network: Network) -> Predictor:
+        logits = super().predictor(network)
         return lambda images: enlarge(logits(images), images.shape[2:])
 
     def observe(self, prediction: Tensor, batch: Batch) -> Array:
-        """The confusion matrix."""
-        assert batch.masks is not None
-        classes, known = prediction.shape[1], batch.masks != IGNORED_PIXEL
-        predicted = enlarge(prediction, batch.masks.shape[1:]).max(1).indices
-        cells = (batch.masks * classes + predicted)[known].bincount(minlength=classes**2)
-        return cells.view(classes, classes).numpy(force=True)
+        return _confusion(prediction, batch).sum(0).numpy(force=True)
 
     def score(self, observations: list[Any], classes: Sequence[str]) -> Scores:
         confusion = np.sum(observations, axis=0)
@@ -96,12 +138,52 @@ class Segmentation(Task):
             "miou": float(iou[present].mean()),
             "pixel_accuracy": 100 * float(hits.sum() / confusion.sum()),
             "by_class": [
-                {"class": classes[c], "samples": int(confusion[c].sum()), "iou": float(iou[c])}
+                {"class": classes[c], "pixels": int(confusion[c].sum()), "iou": float(iou[c])}
                 for c in present.tolist()
             ],
         }
 
-    def describe(self, prediction: Tensor, classes: Sequence[str]) -> list[Scores]:
-        masks = prediction.argmax(1).flatten(1)
-        shares = [(mask.bincount() / len(mask)).tolist() for mask in masks]
-        return [{"shares": {classes[c]: s for c, s in enumerate(row) if s}} for row in shares]
+    def describe(self, prediction: Tensor, shown: Shown) -> list[Scores]:
+        rows = []
+        for mask in prediction.argmax(1).flatten(1):
+            found = enumerate((mask.bincount() / len(mask)).tolist())
+            shares = {shown.classes[c]: share for c, share in found if share}
+            summary = ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
+            rows.append({"shares": shares, "summary": summary})
+        return rows
+
+    def picture(self, prediction: Tensor, row: int, sample: Any, shown: Shown) -> dict[str, Any]:
+        mask = _mask(prediction[row], sample.size[::-1])
+        return {".mask.png": drawing.mask_image(mask), ".jpg": drawing.with_mask(sample, mask)}
+
+    def sketch(self, batch: Batch, row: int, sample: Any, classes: Sequence[str]) -> dict[str, Any]:
+        masks = {}
+        if batch.masks is not None and (batch.masks[row] != IGNORED_PIXEL).any():
+            masks["the mask"] = batch.masks[row].numpy()
+        if batch.logits is not None:
+            masks["the teacher"] = _mask(batch.logits[row], sample.size[::-1])
+        return {caption: drawing.with_mask(sample, mask) for caption, mask in masks.items()}
+
+
+def _confusion(logits: Tensor, batch: Batch) -> Tensor:
+    """(N, true class, predicted class) counts of pixels."""
+    assert batch.masks is not None
+    masks, classes = batch.masks, logits.shape[1]
+    predicted = enlarge(logits, masks.shape[1:]).max(1).indices
+    rows = torch.arange(len(masks), device=masks.device)[:, None, None]
+    cells = ((rows * classes + masks) * classes + predicted)[masks != IGNORED_PIXEL]
+    return cells.bincount(minlength=len(masks) * classes**2).view(-1, classes, classes)
+
+
+def _mask(logits: Tensor, size: tuple[int, int]) -> Array:
+    """The top class of each pixel at `size`, a few classes at a time, since a photo can be large."""
+    step = max(1, _VALUES_AT_ONCE // (size[0] * size[1]))
+    best, mask = logits.new_full(size, -torch.inf), logits.new_zeros(size, dtype=torch.long)
+    for first in range(0, len(logits), step):
+        top = enlarge(logits[None, first : first + step], size)[0].max(0)
+        mask = torch.where(top.values > best, top.indices + first, mask)
+        best = best.maximum(top.values)
+    return mask.numpy(force=True)
+
+
+TASK = Segmentation()

@@ -1,137 +1,189 @@
 """The student, its adaptors and the weighted sum of losses, as one module."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from kdcache.errors import KdcacheError, reason, unknown
+from kdcache.inputs.batch import Batch
 from kdcache.losses import BatchTransformer, FeatureAdaptor
 from kdcache.losses.catalogue import Term
 from kdcache.losses.forms import as_map, reduce, to_common_size
-from kdcache.models.taps import Layer, run_tapped
+from kdcache.models.taps import Layer, tapping
 from kdcache.specs import Form, Layout
 from kdcache.store.manifest import LOGITS
-from kdcache.stream.batch import Batch
-from kdcache.tasks.base import Outputs, Task
+from kdcache.tasks.common.base import Outputs
 from kdcache.training.terms import Supply
 
-_FROM_BATCH = ("labels", "mix_labels", "mix_weights")
+Options = Mapping[str, Any]
 
 
-class _BoundTerm(nn.Module):
+class BoundTerm(nn.Module):
     """One loss with everything that it needs to find its inputs."""
 
-    def __init__(
-        self, term: Term, function: Callable[..., Tensor], options: dict[str, Any], supply: Supply
-    ) -> None:
+    array: str | None = None  # of the cache
+    layer: Layer | None = None  # of the student
+
+    def __init__(self, term: Term, options: Options) -> None:
         super().__init__()
-        self.term, self.function, self.options = term, function, options
-        parameters = inspect.signature(term.loss.function).parameters
-        self.from_batch = [name for name in _FROM_BATCH if name in parameters]
-        self.layer: Layer | None = None
-        self.array = LOGITS
+        self.term, self.options = term, options
+
+    def compare(self, ours: Tensor | None, theirs: Tensor | None, batch: Batch) -> Tensor:
+        read = {name: getattr(batch, name) for name in self.term.loss.reads}
+        return self.term.loss.function(ours, theirs, **self.options, **read)
+
+
+class OnLabels(BoundTerm):
+    def __init__(self, term: Term, options: Options, supply: Supply) -> None:
+        super().__init__(term, options)
+        smoothing = options.get("label_smoothing", supply.targets.smoothing)
+        targets = replace(supply.targets, smoothing=smoothing)
+        self.loss = supply.task.label_loss(supply.student, targets)
+
+    def forward(self, outputs: Outputs, tapped: Mapping[str, Tensor], batch: Batch) -> Tensor:
+        return self.loss(outputs, batch)
+
+
+class OnLogits(BoundTerm):
+    array = LOGITS
+
+    def forward(self, outputs: Outputs, tapped: Mapping[str, Tensor], batch: Batch) -> Tensor:
+        return self.compare(outputs.logits, batch.logits, batch)
+
+
+class OnLayers(BoundTerm):
+    array: str
+    layer: Layer
+    mean: Tensor | None
+    deviation: Tensor | None
+
+    def __init__(self, term: Term, options: Options, supply: Supply) -> None:
+        super().__init__(term, options)
+        assert term.student_layer and term.teacher_layer and not isinstance(term.loss.takes, str)
+        self.layer = supply.student.layers[term.student_layer]
+        self.array = supply.array_for(term.loss, term.teacher_layer) or ""
+        self.spec = spec = supply.features[self.array]
+        self.is_reduced = spec.form != "map"
+        self.form: Form = spec.form if spec.form and self.is_reduced else term.loss.takes[0]
+        example = self._teacher(torch.zeros(1, *spec.shape, device="meta"))
         self.adaptor: nn.Module = nn.Identity()
-        if term.student_layer and term.teacher_layer and not isinstance(term.loss.takes, str):
-            self.layer = supply.student[term.student_layer]
-            self.array = supply.array_for(term.loss, term.teacher_layer) or ""
-            self.spec = spec = supply.features[self.array]
-            self.is_reduced = spec.form != "map"
-            self.form: Form = spec.form if spec.form and self.is_reduced else term.loss.takes[0]
-            if term.loss.adaptor == "project":
-                example = self._teacher(torch.zeros(1, *spec.shape, device="meta"))
-                self.adaptor = FeatureAdaptor(self.layer.channels, example.shape[1])
-            elif term.loss.adaptor == "transformer":
-                self.adaptor = BatchTransformer(self.layer.channels)
+        if term.loss.adaptor == "project":
+            self.adaptor = FeatureAdaptor(self.layer.channels, example.shape[1])
+        elif term.loss.adaptor == "linear":
+            self.adaptor = nn.Linear(self.layer.channels, example.shape[1])
+        elif term.loss.adaptor == "transformer":
+            self.adaptor = BatchTransformer(self.layer.channels)
+        moments: Sequence[Tensor | None] = (None, None)
+        if supply.moments and term.loss.is_standardised:
+            shape = (-1, *[1] * (example.dim() - 2))
+            moments = [x.view(shape) for x in supply.moments(self.array, self.form)]
+        for name, values in zip(("mean", "deviation"), moments, strict=True):
+            self.register_buffer(name, values, persistent=False)
 
     def _in_form(self, output: Tensor, layout: Layout) -> Tensor:
-        return (
-            as_map(output, layout)
-            if self.form == "map"
-            else reduce(output.float(), self.form, layout)
-        )
+        if self.form == "map":
+            return as_map(output, layout)
+        return reduce(output.float(), self.form, layout)
 
     def _teacher(self, cached: Tensor) -> Tensor:
         return cached if self.is_reduced else self._in_form(cached, self.spec.layout)
 
-    def forward(self, outputs: Outputs, tapped: Mapping[str, Tensor], batch: Batch) -> Tensor:
-        options = self.options | {name: getattr(batch, name) for name in self.from_batch}
-        if self.layer is None:
-            return self.function(outputs.logits, batch.logits, **options)
+    def forward(
+        self, outputs: Outputs | None, tapped: Mapping[str, Tensor], batch: Batch
+    ) -> Tensor:
         ours = self._in_form(tapped[self.layer.name], self.layer.layout)
         theirs = self._teacher(batch.features[self.array])
         if self.term.loss.adaptor and self.form == "map":
             ours, theirs = to_common_size(ours, theirs)
-        return self.function(self.adaptor(ours), theirs, **options)
+        if self.mean is not None and self.deviation is not None:
+            theirs = (theirs - self.mean).div_(self.deviation)
+        return self.compare(self.adaptor(ours), theirs, batch)
+
+    def projection(self) -> dict[str, Tensor]:
+        """The adaptor as one linear map into the teacher's own units, if it is one."""
+        if not isinstance(self.adaptor, nn.Linear):
+            return {}
+        weight, bias = self.adaptor.weight, self.adaptor.bias
+        if self.mean is None or self.deviation is None:
+            return {"weight": weight, "bias": bias}
+        return {
+            "weight": weight * self.deviation[:, None],
+            "bias": bias * self.deviation + self.mean,
+        }
+
+
+def bind(term: Term, supply: Supply, temperature: float, given: Options) -> BoundTerm:
+    for name in given.keys() - set(term.loss.options):
+        raise unknown(f"option of the loss {term.name}", name, term.loss.options)
+    options = ({"temperature": temperature} if "temperature" in term.loss.options else {}) | dict(
+        given
+    )
+    if term.loss.takes == "logits":
+        return OnLogits(term, options)
+    return (OnLayers if term.loss.is_on_layers else OnLabels)(term, options, supply)
 
 
 class Objective(nn.Module):
+    weights: Tensor
+
     def __init__(
         self,
-        student: nn.Module,
-        task: Task,
-        terms: Sequence[Term],
         supply: Supply,
+        terms: Sequence[Term],
         temperature: float,
-        label_smoothing: float,
-        loss_options: Mapping[str, Mapping[str, Any]],
+        loss_options: Mapping[str, Options],
+        frozen: Sequence[nn.Module] = (),
     ) -> None:
+        """`frozen` are parts of the student that stay in eval mode."""
         super().__init__()
-        self.student, self.task = student, task
-        for name in loss_options.keys() - {term.name for term in terms}:
-            raise unknown("loss in loss_options", name, [term.name for term in terms])
-        on_labels = [term for term in terms if term.loss.takes == "labels"]
-        on_teacher = [term for term in terms if term.loss.takes != "labels"]
-        self.terms = on_labels + on_teacher
-        self.label_smoothing = loss_options.get("ce", {}).get("label_smoothing", label_smoothing)
-        self.uses_labels = bool(on_labels)
-        bound = []
-        for term in on_teacher:
-            function = term.loss.function
-            options = _options(term, temperature, loss_options.get(term.name, {}))
-            if term.loss.takes == "logits":
-                function = task.logits_loss(function, student)
-            bound.append(_BoundTerm(term, function, options, supply))
-        self.bound = nn.ModuleList(bound)
+        self.task, self.network, self.terms = supply.task, supply.student, list(terms)
+        self.student, self._frozen = supply.student.module, tuple(frozen)
+        bound = [bind(t, supply, temperature, loss_options.get(t.name, {})) for t in terms]
+        self.bound, self._bound = nn.ModuleList(bound), tuple(bound)
         self.layers = list({term.layer.name: term.layer for term in bound if term.layer}.values())
-        self.arrays = list(dict.fromkeys(term.array for term in bound))  # all that must be read
-        self.weights: Tensor
-        weights = torch.tensor([term.weight for term in self.terms], dtype=torch.float32)
-        self.register_buffer("weights", weights, persistent=False)
+        self.arrays = list(dict.fromkeys(term.array for term in bound if term.array))
+        weights = [1.0 if term.weight is None else term.weight for term in terms]
+        self.register_buffer("weights", torch.tensor(weights), persistent=False)
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The weighted sum, and each term's value before its weight."""
+    def train(self, mode: bool = True) -> "Objective":
+        super().train(mode)
+        for part in self._frozen:
+            part.eval()
+        return self
+
+    def values(self, batch: Batch) -> list[Tensor]:
+        """Each term's, before its weight."""
         tapped: dict[str, Tensor] = {}
-        stepped: list[Outputs] = []
-
-        def step() -> Any:
-            stepped.append(self.task.step(self.student, batch))
-            return stepped[0].raw
 
         def keep(layer: Layer, tensor: Tensor) -> None:
             tapped[layer.name] = tensor.clone()
 
-        run_tapped(self.student, step, self.layers, keep)
-        outputs = stepped[0]
-        values = (
-            [self.task.label_loss(outputs, batch, self.label_smoothing)] if self.uses_labels else []
-        )
-        for term, bound in zip(self.terms[len(values) :], self.bound, strict=True):
+        with tapping(self.student, self.layers, keep) as finish:
+            outputs = self.task.step(self.network, batch)
+            finish(outputs.raw)
+        values = []
+        for bound in self._bound:
             try:
                 values.append(bound(outputs, tapped, batch).float().reshape(()))
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # a user's loss, or a bad option, can raise anything
-                raise KdcacheError(f"The loss {term.label} failed ({reason(error)}).") from error
-        stacked = torch.stack(values)
+                raise KdcacheError(
+                    f"The loss {bound.term.label} failed ({reason(error)})."
+                ) from error
+        return values
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The weighted sum, and each term's value before its weight."""
+        stacked = torch.stack(self.values(batch))
         return (stacked * self.weights).sum(), stacked.detach()
 
-
-def _options(term: Term, temperature: float, given: Mapping[str, Any]) -> dict[str, Any]:
-    parameters = list(inspect.signature(term.loss.function).parameters)[2:]
-    accepted = [name for name in parameters if name not in _FROM_BATCH]
-    for name in given.keys() - accepted:
-        raise unknown(f"option of the loss {term.name}", name, accepted)
-    return ({"temperature": temperature} if "temperature" in accepted else {}) | dict(given)
+    def projection(self) -> dict[str, Tensor]:
+        """From the student's embedding to the teacher's, if a term learns that."""
+        terms = (
+            x for x in self._bound if isinstance(x, OnLayers) and x.layer == self.network.embedding
+        )
+        return next(filter(None, (term.projection() for term in terms)), {})

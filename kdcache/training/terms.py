@@ -1,28 +1,31 @@
-"""From `--loss` options or a recipe to terms with their layers and weights, or a clear refusal."""
+"""From `--loss` options or a recipe to terms with their layers, or a clear refusal."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kdcache.config import RecipeName
 from kdcache.errors import KdcacheError
-from kdcache.losses.catalogue import LOSSES, RECIPES, Loss, Term, parse_term
-from kdcache.models.taps import Layer, Layers
+from kdcache.losses.catalogue import LOSSES, Loss, Term, get_recipe, parse_term
+from kdcache.models.stages import find_stages
+from kdcache.models.taps import Layer
 from kdcache.progress import say
-from kdcache.store.manifest import ArraySpec
+from kdcache.store.manifest import LOGITS, ArraySpec
+from kdcache.tasks.common.base import Moments, Network, Targets, Task
 
 
 @dataclass(frozen=True)
 class Supply:
-    """What the cache and the student offer to the losses."""
+    """What the student, the labels and any cache offer to the losses."""
 
-    student: Layers
-    student_has_logits: bool
-    has_labels: bool
-    no_logits: str | None  # why the teacher's logits cannot be used, if they cannot
-    dense_logits: bool
-    features: Mapping[str, ArraySpec]
-    teacher_embedding: str | None
+    task: Task
+    student: Network
+    targets: Targets
+    has_labels: bool = True
+    no_logits: str | None = "there is no teacher"  # why its logits cannot be used, if they cannot
+    features: Mapping[str, ArraySpec] = field(default_factory=dict)
+    teacher_embedding: str | None = None
+    # Of a feature in a form. None compares raw features.
+    moments: Callable[[str, str], Moments] | None = None
 
     def array_for(self, loss: Loss, layer: str) -> str | None:
         """The cached form of a teacher's layer that serves `loss` in the least space."""
@@ -34,66 +37,77 @@ class Supply:
         return f"{layer}:pooled" if is_vector and not loss.needs_positions else None
 
 
-def resolve_terms(
-    specs: Sequence[Any], recipe: RecipeName, supply: Supply, batch_size: int
-) -> list[Term]:
-    if specs:
-        terms = [_complete(parse_term(spec), supply, batch_size) for spec in specs]
-    else:
-        terms = _from_recipe(recipe, supply, batch_size)
+def resolve_terms(specs: Sequence[Any], recipe: str, supply: Supply) -> list[Term]:
+    """The loss on labels comes first. A term without a weight is left to be measured."""
+    get_recipe(recipe)
+    terms = [_complete(parse_term(x), supply) for x in specs] or _from_recipe(recipe, supply)
     labels = [term.label for term in terms]
     if repeated := [label for label in labels if labels.count(label) > 1]:
         raise KdcacheError(f"--loss {repeated[0]} is given twice. Give it once, with one weight.")
-    if not (terms := [term for term in terms if term.weight]):
+    if not (terms := [term for term in terms if term.weight != 0]):
         raise KdcacheError(
             "No loss is left to train on. Name one with --loss; for a cache without logits or "
-            "labels, build it with --task embedding or a --feature."
+            "labels, build it again with a --feature."
         )
-    return terms
+    return sorted(terms, key=lambda term: term.loss.takes != "labels")
 
 
-def _from_recipe(recipe: RecipeName, supply: Supply, batch_size: int) -> list[Term]:
+def arrays_read(terms: Sequence[Term], supply: Supply) -> list[str]:
+    names = (
+        LOGITS
+        if term.loss.takes == "logits"
+        else supply.array_for(term.loss, term.teacher_layer or "")
+        for term in terms
+        if term.loss.takes != "labels"
+    )
+    return [name for name in dict.fromkeys(names) if name]
+
+
+def _from_recipe(recipe: str, supply: Supply) -> list[Term]:
     terms = []
-    for share in RECIPES[recipe]:
+    for share in get_recipe(recipe):
         loss = LOSSES[share.loss]
-        if missing := _missing(loss, supply):
+        missing = _missing(loss, supply)
+        if share.loss == "embedding" and not supply.array_for(loss, supply.teacher_embedding or ""):
+            missing = f"the cache has none (build-cache --recipe {recipe} adds it)"
+        if missing:
             say(f"The {recipe} recipe drops {share.loss}: {missing}.")
-            continue
-        weight = share.share * loss.default_weight(batch_size)
-        if isinstance(loss.takes, str):
-            terms.append(Term(share.loss, loss, weight=weight))
-            continue
-        pairs = _default_layers(share.loss, loss, supply, share.stages or 1, f"--recipe {recipe}")
-        terms += [
-            Term(share.loss, loss, ours.name, theirs, weight / len(pairs)) for ours, theirs in pairs
-        ]
+        elif not loss.is_on_layers:
+            terms.append(_complete(Term(share.loss, loss, share=share.share), supply))
+        else:
+            option = f"--recipe {recipe}"
+            pairs = _default_layers(share.loss, loss, supply, share.stages or 1, option)
+            terms += [
+                Term(share.loss, loss, ours.name, theirs, share=share.share / len(pairs))
+                for ours, theirs in pairs
+            ]
     return terms
 
 
 def _missing(loss: Loss, supply: Supply) -> str | None:
-    if isinstance(loss.takes, str) and not supply.student_has_logits:
-        return "the student has no logits"
+    if loss.takes == "logits" and supply.no_logits:
+        return supply.no_logits
     if loss.takes == "labels" and not supply.has_labels:
         return "the data has no labels"
-    return supply.no_logits if loss.takes == "logits" else None
+    return None if loss.is_on_layers or supply.student.classes else "the student has no logits"
 
 
-def _complete(term: Term, supply: Supply, batch_size: int) -> Term:
-    if term.name == "cwd" and supply.dense_logits and not term.teacher_layer:
-        term = replace(term, loss=replace(term.loss, takes="logits", adaptor=None))
-    if term.weight is None:
-        term = replace(term, weight=term.loss.default_weight(batch_size))
+def _complete(term: Term, supply: Supply) -> Term:
+    if not term.teacher_layer and term.loss is LOSSES.get(term.name, term.loss):
+        own = supply.task.own_form(term.name, term.loss, supply.student, supply.targets)
+        term = replace(term, loss=own)
+    if term.weight is None and term.loss.is_anchor:
+        term = replace(term, weight=term.share)
     if missing := _missing(term.loss, supply):
         raise KdcacheError(f"--loss {term.name} cannot be used: {missing}.")
-    if isinstance(term.loss.takes, str):
+    if not term.loss.is_on_layers:
         return term
     form = term.loss.takes[0]
     if term.teacher_layer is None or term.student_layer is None:
-        [(ours, theirs)] = _default_layers(
-            term.name, term.loss, supply, 1, f"--feature LAYER:{form}"
-        )
+        option = f"--feature LAYER:{form}"
+        [(ours, theirs)] = _default_layers(term.name, term.loss, supply, 1, option)
         return replace(term, student_layer=ours.name, teacher_layer=theirs)
-    ours = supply.student[term.student_layer]
+    ours = supply.student.layers[term.student_layer]
     layer, _, named_form = term.teacher_layer.rpartition(":")
     if named_form in ("map", "attention", "pooled"):  # an array's name serves for its layer's
         term = replace(term, teacher_layer=layer)
@@ -120,13 +134,13 @@ def _default_layers(
     }
     usable = [layer for layer in cached if supply.array_for(loss, layer)]
     maps = [layer for layer in usable if cached[layer].layout.kind != "vector"]
-    stages = supply.student.stages()
+    stages = find_stages(supply.student.layers)
     if loss.takes[0] != "pooled" and maps and stages:
         return list(zip(stages[::-1], maps[::-1][:count], strict=False))[::-1]
-    if usable and not loss.needs_positions:
+    if usable and not loss.needs_positions and supply.student.embedding:
         theirs = supply.teacher_embedding if supply.teacher_embedding in usable else usable[-1]
         assert theirs
-        return [(supply.student.embedding(supply.student_has_logits), theirs)]
+        return [(supply.student.embedding, theirs)]
     if maps:
         raise KdcacheError(f"{name} needs a feature map of the student. See 'kdcache layers'.")
     raise KdcacheError(

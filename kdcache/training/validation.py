@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from kdcache.inputs.batch import Batch
 from kdcache.models.placement import Placement, evaluating
 from kdcache.progress import progress
 from kdcache.stream.base import Stream
-from kdcache.stream.batch import Batch
-from kdcache.tasks.base import Predictor, Scores, Task
+from kdcache.tasks.common.base import Network, Predictor, Scores, Task
 from kdcache.training.world import World
 
 
@@ -34,10 +34,12 @@ class Validation:
         with evaluating(module), progress("Evaluating", last - first) as advance:
             for batch in self.stream.between(0, edges):
                 with self.placement.autocast():
-                    prediction = predict(batch.images)
+                    prediction = predict(batch.inputs)
                 observations.append((keep or self.task.observe)(prediction, batch))
                 advance(len(batch))
         return [item for items in world.gather(observations) for item in items]
 
-    def score(self, module: nn.Module, predict: Predictor) -> Scores:
-        return self.task.score(self.observe(module, predict), self.classes)
+    def of(self, network: Network) -> Callable[[], Scores]:
+        """What scores the network as it is at the time."""
+        predict = self.task.predictor(network)
+        return lambda: self.task.score(self.observe(network.module, predict), self.classes)

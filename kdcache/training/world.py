@@ -46,6 +46,11 @@ class World:
         assert box[0] is not None
         return box[0]
 
+    def average(self, tensors: list[torch.Tensor]) -> None:
+        """In place, over the ranks."""
+        for tensor in tensors if self.size > 1 else ():
+            distributed.all_reduce(tensor.div_(self.size))
+
     def barrier(self) -> None:
         self.gather(None)
 

@@ -3,12 +3,16 @@
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack, cast
 
-from kdcache.config import DemoOptions, Location
-from kdcache.errors import KdcacheError
+from kdcache.config import DemoOptions
+from kdcache.errors import KdcacheError, public
 from kdcache.inputs.image.sources.datasets import DEMO_PARTS
+from kdcache.keywords import DemoKeywords
 from kdcache.progress import say
+from kdcache.results import CacheSummary, DemoResult
+from kdcache.specs import Location
+from kdcache.tasks import get_task
 from kdcache.workflows.build import build_cache
 from kdcache.workflows.distill import distill
 from kdcache.workflows.evaluate import weak_teacher_note
@@ -18,12 +22,13 @@ TEACHER, STUDENT = "convnet-24", "convnet-8"
 TEACHER_EPOCHS, STUDENT_EPOCHS = 20, 60
 
 
-def demo(out: Location | None = None, **options: Any) -> dict[str, Any]:
+@public
+def demo(out: Location | None = None, **options: Unpack[DemoKeywords]) -> DemoResult:
     """Train a teacher, cache it, and train one student with the cache and one without.
 
     As with a pretrained teacher, the students have fewer images than it learnt from.
     """
-    shared = DemoOptions.parse(options).model_dump()
+    shared: Any = DemoOptions.parse(options).model_dump()
     if out is not None and Path(out).exists() and any(Path(out).iterdir()):
         raise KdcacheError(f"{out} is not empty. Choose another --out.")
     with nullcontext(out) if out is not None else tempfile.TemporaryDirectory() as location:
@@ -43,7 +48,7 @@ def demo(out: Location | None = None, **options: Any) -> dict[str, Any]:
         f"student distilled, {STUDENT}": distilled,
     }
     return {
-        "cache": cache,
+        "cache": cast(CacheSummary, cache),
         "runs": [
             {
                 "model": name,
@@ -56,6 +61,6 @@ def demo(out: Location | None = None, **options: Any) -> dict[str, Any]:
         "notes": [
             f"The teacher learnt from {DEMO_PARTS['all']:,} images, and both students from the "
             f"first {DEMO_PARTS['few']:,}.",
-            *weak_teacher_note(teacher["top1"], alone["top1"]),
+            *weak_teacher_note(get_task(None), teacher["top1"], alone["top1"]),
         ],
     }

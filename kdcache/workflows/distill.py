@@ -2,37 +2,38 @@
 
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
 
-from kdcache.config import MAX_EPOCHS_PER_VIEW, DistillOptions, Location
-from kdcache.errors import KdcacheError
-from kdcache.inputs.image.sources.opening import open_source
-from kdcache.inputs.scan import is_held_out
-from kdcache.models.loading import choose_preprocessing, load_student
-from kdcache.models.model import Model
+from kdcache.config import MAX_EPOCHS_PER_VIEW, DistillOptions
+from kdcache.errors import KdcacheError, public
+from kdcache.inputs.scan import Samples, is_held_out
+from kdcache.keywords import DistillKeywords
 from kdcache.models.placement import Placement
 from kdcache.models.runs import RunInfo
-from kdcache.progress import say
-from kdcache.specs import Preprocessing
+from kdcache.results import FitResult
+from kdcache.specs import Location, Place, is_there
 from kdcache.store.arrays import Array
 from kdcache.store.manifest import LOGITS
 from kdcache.stream.base import Stream
 from kdcache.stream.cache import Cache
-from kdcache.stream.fresh import FreshStream
+from kdcache.stream.moments import moments_of
 from kdcache.stream.replay import ReplayStream
-from kdcache.tasks import TASKS
-from kdcache.tasks.base import Task
-from kdcache.training.objective import Objective
-from kdcache.training.run_folder import check_free
-from kdcache.training.terms import Supply, resolve_terms
+from kdcache.stream.scanned import Scanned
+from kdcache.tasks import get_task
+from kdcache.tasks.common.base import Network, Targets, Task
+from kdcache.training import held_out
+from kdcache.training.fitting import fit
+from kdcache.training.job import Job, chosen_share, default_epochs, frozen_parts, resolve_run
+from kdcache.training.terms import Supply, arrays_read, resolve_terms
 from kdcache.training.world import join_world
-from kdcache.workflows import inputs
-from kdcache.workflows.fitting import Job, build_objective, check_head, fit, with_defaults
+from kdcache.workflows.inspect import teacher_facts
+from kdcache.workflows.resuming import take_up
 
 
+@public
 def distill(
     from_cache: Location,
     student: Any,
@@ -40,150 +41,187 @@ def distill(
     *,
     data: Any = None,
     val: Any = None,
-    **options: Any,
-) -> dict[str, Any]:
-    """Train `student` on the views and teacher outputs in a cache, into the run folder `out`.
-
-    `options` are those of `kdcache distill`, with underscores.
-    """
-    settings = DistillOptions.parse(options)
-    check_free(Path(out), settings.overwrite)
+    **options: Unpack[DistillKeywords],
+) -> FitResult:
+    """Train `student` on the views and teacher outputs in a cache, into the run folder `out`."""
+    path, settings, before = take_up(out, DistillOptions.parse(options))
     placement = Placement.choose(settings.device, settings.precision, training=True)
     with join_world(placement.device) as world:
+        if data is None and before and before.data and is_there(before.data.find(path)):
+            data = before.data.find(path)
         cache = Cache.open(from_cache, data, settings.local_copy)
-        job = plan_distillation(cache, student, val, settings, placement.device)
-        losses = " ".join(f"--loss {term}" for term in job.objective.terms)
-        say(f"Distilling with {losses} --temperature {job.settings['temperature']:g}")
-        return fit(job, Path(out), placement, world)
+        job = plan_distillation(
+            cache, student, val, settings, placement.device, path, before.val if before else None
+        )
+        return fit(job, path, placement, world)
 
 
 def plan_distillation(
-    cache: Cache, spec: Any, val: Any, options: DistillOptions, device: torch.device
+    cache: Cache,
+    student: Any,
+    val: Any,
+    options: DistillOptions,
+    device: torch.device,
+    out: Path,
+    stored_val: Place | None = None,
 ) -> Job:
-    """Everything that can be refused is refused here, before any training."""
-    manifest = cache.manifest
-    task = TASKS[options.task or manifest.task]
-    if task.name != manifest.task and (task.is_dense or TASKS[manifest.task].is_dense):
-        raise KdcacheError(f"{cache} is for {manifest.task}, not {task.name}. Drop --task.")
-    model, preprocessing = _load_student(cache, spec, task, options)
-    held = is_held_out(cache.table.hashes) & cache.table.live if options.holdout else None
-    if held is not None:
-        inputs.check_holdout(held[cache.table.live], val)
-    options = with_defaults(
+    """Everything that can be refused without a training step is refused here."""
+    spec, table, task = cache.spec, cache.table, _task(cache, options)
+    prepared = task.input.student(
+        task.wanted(student), spec.classes, options, spec.preprocessing, spec.views
+    )
+    network, preprocessing = task.network(prepared, len(spec.classes)), prepared.preprocessing
+    held = is_held_out(table.hashes) & cache.servable & options.holdout
+    if options.holdout:
+        held_out.check_holdout(held[cache.servable], val)
+    chosen = cache.servable & ~held & chosen_share(table.hashes, options.fraction, cache)
+    supply = _supply(cache, task, network, chosen, options)
+    terms = resolve_terms(options.loss, options.recipe or spec.recipe or task.recipe, supply)
+    arrays = arrays_read(terms, supply)
+    samples = round(cache.manifest.data.samples * options.fraction)
+    if not arrays:  # labels alone learn nothing from the unlabelled
+        chosen &= cache.labels.known
+    seen = {
+        "trained": table.hashes[cache.servable & ~held],
+        "labelled": table.hashes[cache.labels.known],
+    }
+    label_map = dict(zip(cache.manifest.data.classes, spec.label_map, strict=True))
+    validation = None
+    if not options.holdout:
+        named = held_out.named_source(val, stored_val, out, task, spec.reading)
+        named = named or held_out.named_source(None, spec.val, cache, task, spec.reading)
+        trained = held_out.Trained(
+            spec.classes, label_map, seen["trained"], seen["labelled"], cache.place
+        )
+        own = None if named else cache.source_with_splits()
+        validation = held_out.for_validation(named, own, task, trained, options.skip_unreadable)
+    depends_on = {"the cache": cache.manifest.id, **cache.digests(arrays)}
+    run = resolve_run(
         options,
-        model,
-        task,
-        preprocessing.size,
-        manifest.data.samples,
-        _most_epochs(cache, options),
+        prepared,
+        supply,
+        terms,
+        samples,
+        depends_on | {"the validation data": validation.digest if validation else "none"},
+        epochs=_epochs(cache, options, samples),
+        temperature=options.temperature or task.temperature,
     )
-    assert options.batch_size
-
-    layers = task.trace(model.module, preprocessing, model.name)
-    has_logits = check_head(model, task, layers, manifest.classes)
-    supply = Supply(
-        student=layers,
-        student_has_logits=has_logits,
-        has_labels=manifest.data.labelled > 0,
-        no_logits=_why_no_logits(cache, task, model, preprocessing),
-        dense_logits=task.name == "segmentation",
-        features=cache.features,
-        teacher_embedding=manifest.embedding,
-    )
-    recipe = options.recipe or manifest.recipe or task.recipe
-    terms = resolve_terms(options.loss, recipe, supply, options.batch_size)
-    temperature = options.temperature or task.temperature
-    objective = build_objective(
-        lambda: Objective(
-            model.module,
-            task,
-            terms,
-            supply,
-            temperature,
-            options.label_smoothing,
-            options.loss_options,
-        ),
+    stream = ReplayStream.of(
+        cache,
+        arrays,
+        run.batch_size,
         options.seed,
+        preprocessing=preprocessing,
+        device=device,
+        memory=options.memory * 7 // 8,
+        temperature=run.temperature,
+        jitter=options.jitter,
     )
-    excluded = held
-    if not objective.arrays and not task.is_dense:  # labels alone learn nothing from the unlabelled
-        excluded = (cache.table.labels < 0) | (False if held is None else held)
-    shared = {"preprocessing": preprocessing, "batch_size": options.batch_size, "device": device}
-    classes = manifest.classes if has_logits else ()
-    validation = _validation(cache, task, val, held, options, shared)
-    return Job(
-        model=model,
-        task=task,
-        layers=layers,
-        objective=objective,
-        stream=ReplayStream.of(
+    scored: Stream | None = None
+    if options.holdout and cache.embedded:  # only the cached views exist
+        scored = ReplayStream.of(
             cache,
-            names=objective.arrays,
-            excluded=excluded,
-            seed=options.seed,
-            memory=options.memory * 7 // 8,
-            temperature=temperature,
-            **shared,
-        ),
-        validation=validation,
-        validation_classes=manifest.classes,
+            [],
+            run.batch_size,
+            None,
+            preprocessing=preprocessing,
+            device=device,
+            memory=options.memory // 8,
+        ).only(held)
+    elif (
+        data := cached_samples(cache, held & cache.labels.known) if options.holdout else validation
+    ):
+        scored = data.stream(
+            task.input.viewer(preprocessing), run.batch_size, device, options.memory // 8
+        )
+    return Job(
+        model=prepared.model,
+        supply=supply,
+        terms=terms,
+        frozen=frozen_parts(prepared.model, options.freeze),
+        stream=stream.only(chosen),
+        seen=seen,
+        validation=scored,
+        validation_classes=spec.classes,
         info=RunInfo(
             task=task.name,
-            architecture=model.architecture,
+            kind=task.model_kind,
+            labels=task.labels,
+            architecture=prepared.model.architecture,
             preprocessing=preprocessing,
-            classes=classes,
-            cache=str(cache),
-            teacher=manifest.teacher.model_dump(
-                include={"name", "parameters", "bytes", "latency_ms"}
-            )
-            | {"validation": manifest.statistics.get("validation")},
+            reading=spec.reading,
+            classes=spec.classes if network.classes else (),
+            label_map={k: v for k, v in label_map.items() if v < 0 or spec.classes[v] != k},
+            cache=Place.of(cache, out),
+            data=None if cache.embedded else held_out.place_of(cache.source, out),
+            val=held_out.place_of(validation.source if validation else None, out),
+            teacher=teacher_facts(cache.manifest)
+            | {"validation": cache.manifest.statistics.get("validation")},
         ),
-        options=options,
-        settings={
-            "student": model.name,
-            "from_cache": str(cache),
-            "cache_id": manifest.id,
-            "loss": [str(term) for term in objective.terms],
-            "temperature": temperature,
-            "val": str(validation.pool.decoder.source)
-            if isinstance(validation, FreshStream) and held is None
-            else None,
-        },
-        teacher_predictions=_teacher_predictions(cache),
+        spec=run,
+        teacher_predictions=_teacher_answers(cache),
     )
 
 
-def _load_student(
-    cache: Cache, spec: Any, task: Task, options: DistillOptions
-) -> tuple[Model, Preprocessing]:
-    teacher, canvas = cache.manifest.preprocessing, cache.manifest.canvas
-    # Enlarging small images serves a pretrained teacher, and would only slow a built-in student.
-    scale = min(1, max(canvas.size[0] / teacher.size[0], canvas.size[1] / teacher.size[1]))
-    natural = (round(teacher.size[0] * scale), round(teacher.size[1] * scale))
-    model = load_student(
-        spec,
-        task.model_kind,
-        len(cache.manifest.classes),
-        lambda: (canvas.channels, natural),
-        options.image_size,
-        options.pretrained,
-        options.seed,
-    )
-    own = model.preprocessing
-    fixed = own.size if own and model.fixed_size else model.architecture.size
-    statistics = own if own and options.pretrained else teacher
-    return model, choose_preprocessing(
-        model,
-        options.image_size or fixed or teacher.size,
-        options.normalize or (statistics.mean, statistics.std),
-        teacher.crop_fraction,
+def _task(cache: Cache, options: DistillOptions) -> Task:
+    task, own = get_task(options.task or cache.spec.task), get_task(cache.spec.task)
+    if (task.labels, task.input) != (own.labels, own.input):
+        raise KdcacheError(f"{cache} is for {own.name}, not {task.name}. Drop --task.")
+    if options.jitter and task.labels_are_placed:
+        raise KdcacheError(
+            f"--jitter would move the view under the teacher's {task.name} targets. Drop it."
+        )
+    for name, value in options.reading:
+        if value not in (None, (), getattr(cache.spec.reading, name)):
+            flag = f"--{name.replace('_', '-')}"
+            raise KdcacheError(f"{cache} settles how its data is read. Give {flag} to build-cache.")
+    return task
+
+
+def _supply(
+    cache: Cache, task: Task, network: Network, chosen: Array, options: DistillOptions
+) -> Supply:
+    teacher, memory = cache.spec.teachers[0], options.memory
+    no_logits, moments = None, None
+    if LOGITS not in cache.arrays:
+        no_logits = "the cache has no logits (build-cache --logits fp16 or --head probe adds them)"
+    elif (ours := task.anchors(network.layers)) != teacher.anchors:
+        no_logits = (
+            f"the teacher has {teacher.anchors} and the student has {ours}, so their logits do not "
+            "line up; the feature losses (at, sp, fitnet, cwd) do not need them to"
+        )
+    elif task.labels == "numbers":
+        moments = moments_of(cache, LOGITS, "pooled", memory)
+    return Supply(
+        task,
+        network,
+        Targets(cache.labels.rows[chosen], moments, options.label_smoothing, options.balance),
+        has_labels=bool(cache.labels.known[chosen].any()),
+        no_logits=no_logits,
+        features=cache.features,
+        teacher_embedding=teacher.embedding,
+        moments=None
+        if options.raw_features
+        else lambda x, form: moments_of(cache, x, form, memory),
     )
 
 
-def _most_epochs(cache: Cache, options: DistillOptions) -> int:
-    if cache.manifest.augment == "none" or options.allow_few_views:
-        return sys.maxsize
-    most = MAX_EPOCHS_PER_VIEW * cache.views
+def cached_samples(cache: Cache, chosen: Array) -> Scanned:
+    """Some of a cache's samples, as its source has them. `chosen` is a mask over sample ids."""
+    table, channels, classes = (
+        cache.table,
+        cache.spec.views.canvas.channels,
+        list(cache.manifest.data.classes),
+    )
+    samples = Samples(
+        table.keys, table.labels, table.hashes, table.sizes, channels, classes, [], table.values
+    )
+    return Scanned(cache.source, samples, cache.labels).subset(chosen)
+
+
+def _epochs(cache: Cache, options: DistillOptions, samples: int) -> int:
+    is_free = not cache.viewer.varies or options.allow_few_views or options.jitter
+    most = sys.maxsize if is_free else MAX_EPOCHS_PER_VIEW * cache.views
     if options.epochs and options.epochs > most:
         raise KdcacheError(
             f"{options.epochs} epochs over {cache.views} cached views would replay each view more "
@@ -191,52 +229,12 @@ def _most_epochs(cache: Cache, options: DistillOptions) -> int:
             f"build-cache again with --views {-(-options.epochs // MAX_EPOCHS_PER_VIEW)} or more "
             "(it adds only the new views), or pass --allow-few-views."
         )
-    return most
+    return options.epochs or min(default_epochs(max(samples, 1)), most)
 
 
-def _why_no_logits(
-    cache: Cache, task: Task, model: Model, preprocessing: Preprocessing
-) -> str | None:
-    if LOGITS not in cache.arrays:
-        return "the cache has no logits (build-cache --logits fp16 or --head probe adds them)"
-    ours, theirs = task.anchors(model.module, preprocessing), cache.manifest.teacher.anchors
-    if ours != theirs:
-        return (
-            f"the teacher has {theirs} and the student has {ours}, so their logits do not line up; "
-            "the feature losses (at, sp, fitnet, cwd) do not need them to"
-        )
-    return None
-
-
-def _validation(
-    cache: Cache,
-    task: Task,
-    val: Any,
-    held: Array | None,
-    options: DistillOptions,
-    shared: dict[str, Any],
-) -> Stream | None:
-    manifest, memory = cache.manifest, options.memory // 8
-    if held is not None:
-        if cache.embeds_images:  # only the cached views exist
-            return ReplayStream.of(
-                cache, names=[], excluded=~held, seed=None, memory=memory, **shared
-            )
-        return inputs.cached_images(cache, held).stream(memory=memory, **shared)
-    recorded = (manifest.statistics.get("validation") or {}).get("location")
-    if val is None and recorded and Path(recorded).exists():
-        val = open_source(recorded, task.labels, run_code=False)
-    has_own_split = bool(manifest.data.classes) and not cache.embeds_images
-    source = inputs.validation_source(val, cache.source if has_own_split else None, task)
-    if source is None:
-        return None
-    images = inputs.validation_images(source, task, manifest.classes, options.skip_unreadable)
-    return images.stream(memory=memory, **shared)
-
-
-def _teacher_predictions(cache: Cache) -> dict[str, torch.Tensor]:
+def _teacher_answers(cache: Cache) -> dict[str, Array]:
     """They go into the run, so that `evaluate` can report agreement without the cache."""
     if "validation" not in cache.manifest.columns:
         return {}
     hashes, predicted = np.array(cache.reader.column("validation"))
-    return {"hashes": torch.from_numpy(hashes), "predicted": torch.from_numpy(predicted)}
+    return {"hashes": hashes, "predicted": predicted}

@@ -2,10 +2,12 @@
 
 import math
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
-from kdcache.config import Location
-from kdcache.store.commits import Commit, commit_name, find_commit, read_commit, unit_key
+from kdcache.errors import as_path, public
+from kdcache.results import ArraySummary, CacheSummary
+from kdcache.specs import Location
+from kdcache.store.commits import Commit, commit_name, find_commit, journals, read_commit, unit_key
 from kdcache.store.files import Files, open_files
 from kdcache.store.manifest import MANIFEST, ArraySpec, Manifest, read_manifest
 from kdcache.threads import map_in_threads
@@ -13,9 +15,10 @@ from kdcache.threads import map_in_threads
 _METADATA_BYTES = 650  # about one array's zarr.json
 
 
-def inspect(cache: Location, *, html: Location | None = None, data: Any = None) -> dict[str, Any]:
+@public
+def inspect(cache: Location, *, html: Location | None = None, data: Any = None) -> CacheSummary:
     """Describe a cache. With `html`, also write a page about it, which needs its images."""
-    files = open_files(cache)
+    files = open_files(as_path(cache, "The cache"))
     summary = summarise(files, read_manifest(files))
     if html is not None:
         from kdcache.workflows.page import write_page
@@ -24,12 +27,16 @@ def inspect(cache: Location, *, html: Location | None = None, data: Any = None) 
     return summary
 
 
-def summarise(files: Files, manifest: Manifest) -> dict[str, Any]:
-    plan = manifest.planned
-    read = read_commit if manifest.complete else find_commit
+def summarise(files: Files, manifest: Manifest) -> CacheSummary:
+    plan, spec = manifest.planned, manifest.spec
+    left = {} if manifest.complete else journals(files)
 
     def look(block: int) -> tuple[Commit, int]:
-        return read(files, manifest, block), files.size(commit_name(block)) or 0
+        if manifest.complete:
+            commit = read_commit(files, manifest, block)
+        else:
+            commit = find_commit(files, manifest, block, left.get(block, ()))
+        return commit, files.size(commit_name(block)) or 0
 
     commits, sizes = zip(
         *map_in_threads(look, range(plan.blocks), "://" in str(files), 16), strict=True
@@ -42,7 +49,7 @@ def summarise(files: Files, manifest: Manifest) -> dict[str, Any]:
     measured = manifest.statistics
     return {
         "cache": str(files),
-        "task": manifest.task,
+        "task": spec.task,
         "samples": manifest.data.samples,
         "views": plan.views,
         "complete": manifest.complete,
@@ -50,23 +57,33 @@ def summarise(files: Files, manifest: Manifest) -> dict[str, Any]:
         + sum(sizes)
         + 2 * copied
         + metadata,
-        "classes": len(manifest.classes),
-        "augment": manifest.augment,
-        "teacher": manifest.teacher.model_dump(exclude={"response"})
-        | {"head": manifest.head, "probe": measured.get("probe")}
+        "classes": len(spec.classes),
+        "augment": spec.views.augment,
+        "teacher": teacher_facts(manifest)
+        | spec.teachers[0].model_dump(include={"weights", "anchors"})
+        | {"head": spec.head, "probe": measured.get("probe")}
         | {"training": measured.get("training"), "validation": measured.get("validation")},
-        "preprocessing": manifest.preprocessing.model_dump(mode="json"),
+        "preprocessing": spec.preprocessing.model_dump(mode="json"),
         "data": manifest.data.model_dump(mode="json", exclude={"relative_location"}),
         "arrays": arrays,
     }
 
 
-def _describe(array: ArraySpec, commits: tuple[Commit, ...], views: int) -> dict[str, Any]:
+def teacher_facts(manifest: Manifest) -> dict[str, Any]:
+    """An ensemble counts as one teacher."""
+    teachers = manifest.spec.teachers
+    totals = {
+        key: sum(getattr(x, key) for x in teachers) for key in ("parameters", "bytes", "latency_ms")
+    }
+    return {"name": " + ".join(teacher.name for teacher in teachers), **totals}
+
+
+def _describe(array: ArraySpec, commits: tuple[Commit, ...], views: int) -> ArraySummary:
     keys = {unit_key(array, view) for view in range(views)}
     units = [commit.units[key] for commit in commits for key in keys & commit.units.keys()]
     rows, size = sum(unit.rows for unit in units), sum(unit.bytes for unit in units)
     measured = [unit.errors for unit in units if unit.errors]
-    return {
+    described = {
         "shape": list(array.shape),
         "encoding": array.encoding,
         "rows": rows,
@@ -77,3 +94,4 @@ def _describe(array: ArraySpec, commits: tuple[Commit, ...], views: int) -> dict
     } | {
         key: fmean(errors[key] for errors in measured) for key in (measured[0] if measured else ())
     }
+    return cast(ArraySummary, described)

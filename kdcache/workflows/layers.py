@@ -1,36 +1,27 @@
 """The names and shapes of a model's layers."""
 
-from typing import Any
+from typing import Any, Unpack
 
 from kdcache.config import LayersOptions
-from kdcache.models.loading import choose_preprocessing, load_student, load_teacher
-from kdcache.tasks import TASKS
+from kdcache.errors import public
+from kdcache.keywords import LayersKeywords
+from kdcache.models.stages import find_stages
+from kdcache.results import LayerList
+from kdcache.tasks import get_task
 
-_EXAMPLE_CLASSES, _EXAMPLE_SHAPE, _USUAL_SIZE = 10, (3, (32, 32)), (224, 224)
 
-
-def layers(model: Any, **options: Any) -> dict[str, Any]:
+@public
+def layers(model: Any, **options: Unpack[LayersKeywords]) -> LayerList:
     """Every name that `--feature` and `--loss` accept, in the order that the model runs them."""
     settings = LayersOptions.parse(options)
-    task, size = TASKS[settings.task], settings.image_size
-    if settings.weights:
-        loaded = load_teacher(
-            model, task.model_kind, None, lambda: _EXAMPLE_SHAPE, size, settings.weights
-        )
-    else:  # untrained, so that nothing is downloaded
-        classes = (
-            None if str(model).startswith(("timm:", "torchvision:", "hf:")) else _EXAMPLE_CLASSES
-        )
-        loaded = load_student(model, task.model_kind, classes, lambda: _EXAMPLE_SHAPE, size)
-    known = loaded.preprocessing
-    size = size or (known.size if known else loaded.architecture.size) or _USUAL_SIZE
-    preprocessing = choose_preprocessing(loaded, size, ((0.0,) * 3, (1.0,) * 3), None)
-    found = task.trace(loaded.module, preprocessing, loaded.name)
-    stages = found.stages()
+    task = get_task(settings.task)
+    prepared = task.input.specimen(task.wanted(model), settings.weights, settings)
+    found = task.trace(prepared)
+    stages = find_stages(found)
     return {
-        "model": loaded.name,
-        "input": [preprocessing.channels, *size],
-        "parameters": loaded.parameters,
+        "model": prepared.model.name,
+        "input": list(found.inputs.shape[1:]),
+        "parameters": prepared.model.parameters,
         "layers": [
             {
                 "name": name,

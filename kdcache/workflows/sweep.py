@@ -1,50 +1,51 @@
 """Many students from one cache, ranked on data that none of them trained on."""
 
 import copy
-import inspect
 import json
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack, cast
 
-import numpy as np
 from torch import nn
 
-from kdcache.config import DistillOptions, Location, SweepOptions
+from kdcache.config import DistillOptions, SweepOptions
 from kdcache.disk import is_scratch, write_atomically
-from kdcache.errors import KdcacheError
-from kdcache.inputs.image.views.draw import parse_augment
-from kdcache.inputs.scan import is_held_out
+from kdcache.errors import KdcacheError, as_path, public, unknown
+from kdcache.keywords import SweepKeywords
+from kdcache.losses.catalogue import Term
 from kdcache.models.placement import Placement
 from kdcache.models.runs import is_run, read_run
+from kdcache.models.weights import fingerprint
 from kdcache.progress import say
 from kdcache.report.spreadsheet import to_csv
+from kdcache.results import Ranked, SweepResult
+from kdcache.specs import Location
 from kdcache.store.files import digest
 from kdcache.stream.cache import Cache
-from kdcache.training.run_folder import METRICS
+from kdcache.tasks import get_task
+from kdcache.training.fitting import fit
+from kdcache.training.job import Job
+from kdcache.training.run_folder import NEXT, read_metrics, read_spec
 from kdcache.training.world import World, join_world
-from kdcache.workflows.distill import plan_distillation
+from kdcache.workflows.distill import cached_samples, plan_distillation
 from kdcache.workflows.evaluate import weak_teacher_note
-from kdcache.workflows.fitting import Job, fit
-from kdcache.workflows.inputs import cached_images
 
 MARKER, TABLE = "sweep.json", "results.csv"
 LABELS_ALONE = ("ce=1",)
-# These do not change what a run learns, so a sweep may resume with other values.
-_FREE_OPTIONS = {"device", "tensorboard", "local_copy", "overwrite"}
 
 
 @dataclass(frozen=True)
 class Candidate:
     student: Any
-    name: str
-    losses: tuple[str, ...]
+    name: str  # its own, among the sweep's students
+    losses: tuple[Term | str, ...]
     temperature: float | None
 
 
+@public
 def sweep(
     from_cache: Location,
     student: Any,
@@ -52,14 +53,13 @@ def sweep(
     *,
     data: Any = None,
     val: Any = None,
-    **options: Any,
-) -> dict[str, Any]:
+    **options: Unpack[SweepKeywords],
+) -> SweepResult:
     """Train every combination that is not yet in `out`. `student` is one model or a list."""
-    settings = SweepOptions.parse(options)
-    folder = Path(out)
+    settings, folder = SweepOptions.parse(options), Path(as_path(out, "out"))
     if (
         folder.exists()
-        and not (folder / MARKER).exists()
+        and not _is_sweep(folder)
         and not all(is_scratch(p.name) for p in folder.iterdir())
     ):
         raise KdcacheError(
@@ -70,6 +70,14 @@ def sweep(
         cache = Cache.open(from_cache, data, settings.local_copy)
         students = student if isinstance(student, list | tuple) else [student]
         return _Sweep(cache, val, settings, folder, placement, world).run(students)
+
+
+def _is_sweep(folder: Path) -> bool:
+    """Other tools write a sweep.json too."""
+    try:
+        return bool(json.loads((folder / MARKER).read_bytes()).keys() == {"cache"})
+    except (OSError, ValueError, AttributeError):
+        return False
 
 
 class _Sweep:
@@ -84,31 +92,40 @@ class _Sweep:
     ) -> None:
         self.cache, self.val, self.options = cache, val, options
         self.folder, self.placement, self.world = folder, placement, world
+        self.task = get_task(options.task or cache.spec.task)
         self.has_labels = cache.manifest.data.labelled > 0
         if val is None and not self.has_labels:
             raise KdcacheError(f"{cache} has no labels to rank the students on. Give --val.")
 
-    def run(self, students: Sequence[Any]) -> dict[str, Any]:
+    def run(self, students: Sequence[Any]) -> SweepResult:
         # Each student and mix is planned first, so that a mistake does not wait for its turn.
-        candidates = [candidate for student in students for candidate in self._candidates(student)]
+        candidates: list[Candidate] = []
+        for student in students:
+            candidates += self._candidates(student, {candidate.name for candidate in candidates})
+        names = {
+            x.name for candidate in candidates for x in candidate.losses if isinstance(x, Term)
+        }
+        for name in self.options.loss_options.keys() - names - {"ce"}:
+            raise unknown("loss in loss_options", name, sorted(names))
+        if not candidates:
+            raise KdcacheError(
+                "There is nothing to sweep. Give a --student, and a loss on the teacher."
+            )
         if self.world.is_lead:
             write_atomically(self.folder / MARKER, json.dumps({"cache": str(self.cache)}).encode())
-        seeds = self.options.seeds or (self.options.seed,)
         rows = []
         for number, candidate in enumerate(candidates, 1):
-            say(
-                f"Sweep {number}/{len(candidates)}: {candidate.name} with "
-                f"{' '.join(candidate.losses)}"
-            )
-            runs = [self._trained(candidate, seed) for seed in seeds]
-            scores = [
-                json.loads((run / METRICS).read_text().splitlines()[-1])[self.metric]
-                for run in runs
+            losses = " ".join(map(str, candidate.losses))
+            say(f"Sweep {number}/{len(candidates)}: {candidate.name} with {losses}")
+            runs = [
+                self._trained(candidate, seed)
+                for seed in self.options.seeds or (self.options.seed,)
             ]
+            scores = [self._score(run) for run in runs]
             rows.append(
                 {
                     "student": candidate.name,
-                    "losses": " ".join(candidate.losses),
+                    "losses": losses,
                     "temperature": candidate.temperature,
                     "score": statistics.mean(scores),
                     "spread": statistics.stdev(scores) if len(scores) > 1 else None,
@@ -117,128 +134,112 @@ class _Sweep:
             )
         return self._rank(rows)
 
-    def _candidates(self, student: Any) -> Iterator[Candidate]:
+    def _score(self, run: Path) -> float:
+        last: Any = read_metrics(run, read_spec(run).epochs)[-1]
+        if self.task.metric not in last:
+            raise KdcacheError("The held-out samples have too few labels to rank on. Give --val.")
+        return float(last[self.task.metric])
+
+    def _candidates(self, student: Any, taken: set[str]) -> list[Candidate]:
         mixes = [mix.split() for mix in self.options.mix] or [[]]
-        seen = set()
+        found: dict[tuple[tuple[str, ...], float | None], Candidate] = {}
         for specs in (g for mix in mixes for g in _weight_grid([*self.options.loss, *mix])):
             job = self._plan(student, specs, None, self.options.seed)
-            self.metric, terms = job.task.metric, job.objective.terms
-            steps = range(1, len(terms) + 1) if self.options.one_at_a_time else [len(terms)]
-            found = [Candidate(student, job.model.name, LABELS_ALONE, None)] * bool(
-                self.has_labels and job.info.classes
-            )
-            for chosen in (terms[:count] for count in steps):
-                if [term.name for term in chosen] == ["ce"]:
-                    continue
-                softens = any(
-                    "temperature" in inspect.signature(t.loss.function).parameters for t in chosen
-                )
-                temperatures = (
-                    (self.options.temperature or (job.task.temperature,)) if softens else (None,)
-                )
-                found += [
-                    Candidate(student, job.model.name, tuple(map(str, chosen)), t)
-                    for t in temperatures
-                ]
-            for candidate in found:
-                if (key := (candidate.losses, candidate.temperature)) not in seen:
-                    seen.add(key)
-                    yield candidate
-
-    def _settings(
-        self, losses: Sequence[str], temperature: float | None, seed: int
-    ) -> DistillOptions:
-        shared = {key: value for key, value in self.options if key in DistillOptions.model_fields}
-        names = {str(spec).partition("@")[0].partition("=")[0] for spec in losses}
-        own = {k: v for k, v in self.options.loss_options.items() if not losses or k in names}
-        own_settings = {
-            "loss": losses,
-            "temperature": temperature,
-            "seed": seed,
-            "loss_options": own,
-        }
-        return DistillOptions(**shared | own_settings | {"holdout": self.val is None})
+            names = (job.model.name + f" #{n}" * (n > 1) for n in range(1, len(taken) + 2))
+            name = next(name for name in names if name not in taken)
+            if self.has_labels and job.info.classes:
+                found[LABELS_ALONE, None] = Candidate(student, name, LABELS_ALONE, None)
+            steps = range(1, len(job.terms) + 1) if self.options.one_at_a_time else [len(job.terms)]
+            for chosen in (tuple(job.terms[:count]) for count in steps):
+                softens = any("temperature" in term.loss.options for term in chosen)
+                temperatures = self.options.temperature or (self.task.temperature,)
+                for t in (
+                    (temperatures if softens else (None,))
+                    if [x.name for x in chosen] != ["ce"]
+                    else ()
+                ):
+                    found[tuple(map(str, chosen)), t] = Candidate(student, name, chosen, t)
+        return list(found.values())
 
     def _plan(
-        self, student: Any, losses: Sequence[str], temperature: float | None, seed: int
+        self, student: Any, losses: Sequence[Term | str], temperature: float | None, seed: int
     ) -> Job:
         student = copy.deepcopy(student) if isinstance(student, nn.Module) else student
-        settings = self._settings(losses, temperature, seed)
-        return plan_distillation(self.cache, student, self.val, settings, self.placement.device)
+        shared = {k: v for k, v in self.options.chosen.items() if k in DistillOptions.model_fields}
+        names = {str(spec).partition("@")[0].partition("=")[0] for spec in losses}
+        settings = DistillOptions.parse(
+            shared
+            | {
+                "loss": losses,
+                "temperature": temperature,
+                "seed": seed,
+                "holdout": self.val is None,
+            }
+            | {"loss_options": {k: v for k, v in self.options.loss_options.items() if k in names}}
+        )
+        # Every run lies directly in the folder, so one name serves for the paths that it stores.
+        return plan_distillation(
+            self.cache, student, self.val, settings, self.placement.device, self.folder / NEXT
+        )
 
     def _trained(self, candidate: Candidate, seed: int) -> Path:
-        manifest = self.cache.manifest
-        settings = self._settings(candidate.losses, candidate.temperature, seed)
-        identity = (
-            candidate.name,
-            settings.model_dump_json(exclude=_FREE_OPTIONS),
-            manifest.id,
-            self.cache.views,
-        )
-        held = (
-            manifest.columns["samples"].digest,
-            self.val if isinstance(self.val, str | Path) else None,
-        )
-        run = self.folder / f"run-{digest(repr((identity, str(held))).encode())[:10]}-seed{seed}"
+        job = self._plan(candidate.student, candidate.losses, candidate.temperature, seed)
+        job = self._fair_baseline(job) if candidate.losses == LABELS_ALONE else job
+        # Two students of one class or factory are told apart by what they are, not by their name.
+        start = fingerprint(job.model.module.state_dict()) + candidate.name
+        shares = [term.share for term in job.terms]
+        identity = self.world.from_lead(digest(f"{job.spec.identity}{start}{shares}".encode()))
+        run = self.folder / f"run-{identity[:10]}-seed{seed}"
         is_done = is_run(run) and read_run(run).finished and not self.options.overwrite
         if not self.world.from_lead(is_done):
-            job = self._plan(candidate.student, candidate.losses, candidate.temperature, seed)
-            fit(
-                self._fair_baseline(job) if candidate.losses == LABELS_ALONE else job,
-                run,
-                self.placement,
-                self.world,
-            )
+            fit(job, run, self.placement, self.world)
         self.world.barrier()
         return run
 
     def _fair_baseline(self, job: Job) -> Job:
-        """Labels alone get as many steps as the others, and fresh views where the images allow."""
-        cache, table = self.cache, self.cache.table
-        trained = table.live & (~is_held_out(table.hashes) if self.val is None else True)
-        labelled = trained if job.task.is_dense else trained & (table.labels >= 0)
-        assert job.options.epochs
-        epochs = round(job.options.epochs * np.count_nonzero(trained) / np.count_nonzero(labelled))
-        job = replace(job, options=job.options.model_copy(update={"epochs": epochs}))
-        if cache.embeds_images:
-            return job
-        stream = cached_images(cache, labelled).stream(
-            job.stream.preprocessing,
-            job.options.memory // 2,
-            cache.manifest.canvas,
-            preset=parse_augment(cache.manifest.augment),
-            seed=job.options.seed,
-            batch_size=job.stream.batch_size,
-            device=job.stream.device,
+        """Labels alone get as many steps as the others, and fresh views where the samples allow."""
+        labelled, renderer = job.stream.included, job.stream.renderer
+        epochs = round(
+            job.spec.epochs * len(job.seen["trained"]) * self.options.fraction / labelled.sum()
         )
-        return replace(job, stream=stream)
+        job = replace(job, spec=job.spec.model_copy(update={"epochs": max(epochs, 1)}))
+        if self.cache.embedded:
+            return job
+        settings = (job.spec.batch_size, renderer.device, job.spec.memory // 2, job.spec.seed)
+        return replace(
+            job, stream=cached_samples(self.cache, labelled).stream(renderer.viewer, *settings)
+        )
 
-    def _rank(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    def _rank(self, rows: list[dict[str, Any]]) -> SweepResult:
+        task = self.task
         alone = {row["student"]: row["score"] for row in rows if row["losses"] == LABELS_ALONE[0]}
         ranking = [
             {
                 "rank": rank,
                 **row,
-                "gain": row["score"] - alone[row["student"]] if row["student"] in alone else None,
+                "gain": task.gain(row["score"], alone[row["student"]])
+                if row["student"] in alone
+                else None,
             }
-            for rank, row in enumerate(sorted(rows, key=lambda row: -row["score"]), 1)
+            for rank, row in enumerate(sorted(rows, key=lambda row: task.gain(0, row["score"])), 1)
         ]
         if self.world.is_lead:
             named = [
-                {self.metric if key == "score" else key: value for key, value in row.items()}
+                {task.metric if key == "score" else key: value for key, value in row.items()}
                 for row in ranking
             ]
             write_atomically(self.folder / TABLE, to_csv(named))
-        recorded = self.cache.manifest.statistics
-        teacher = recorded.get("training" if self.val is None else "validation") or {}
+        # The teacher's score on other data, or on augmented views, would be no fair match.
+        recorded = self.cache.manifest.statistics.get("validation") or {}
+        scored_on = read_spec(Path(rows[0]["runs"][0])).depends_on["the validation data"]
+        teacher = recorded.get(task.metric) if recorded.get("listing") == scored_on else None
+        best = max(alone.values(), key=lambda score: task.gain(score, 0), default=None)
         return {
-            "metric": self.metric,
-            "ranked_on": "a held-out tenth of the cache's images"
-            if self.val is None
-            else str(self.val),
-            "ranking": ranking,
+            "metric": task.metric,
+            "ranked_on": "a held-out tenth of the cache" if self.val is None else str(self.val),
+            "ranking": cast(list[Ranked], ranking),
             "csv": str(self.folder / TABLE),
-            "notes": weak_teacher_note(teacher.get(self.metric), max(alone.values(), default=None)),
+            "notes": weak_teacher_note(task, teacher, best),
         }
 
 

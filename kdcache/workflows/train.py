@@ -1,140 +1,128 @@
 """Training on labels alone, for teachers and baselines."""
 
-import sys
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
+import torch
 
-from kdcache.config import Location, TrainOptions
-from kdcache.errors import KdcacheError
-from kdcache.inputs.image.sources.opening import open_source
-from kdcache.inputs.image.views.draw import choose_canvas, parse_augment
-from kdcache.inputs.pool import Decoder
+from kdcache.config import TrainOptions
+from kdcache.errors import KdcacheError, public
 from kdcache.inputs.scan import is_held_out, scan
-from kdcache.losses.catalogue import LOSSES, Term
-from kdcache.models.loading import choose_preprocessing, load_student
+from kdcache.keywords import TrainKeywords
 from kdcache.models.placement import Placement
 from kdcache.models.runs import RunInfo
-from kdcache.specs import PIXELS, Canvas
-from kdcache.store.files import digest
-from kdcache.tasks import TASKS
-from kdcache.training.objective import Objective
-from kdcache.training.run_folder import check_free
-from kdcache.training.terms import Supply
+from kdcache.results import FitResult
+from kdcache.specs import Location, Place
+from kdcache.stream.base import Labels
+from kdcache.stream.scanned import Scanned
+from kdcache.tasks import get_task
+from kdcache.tasks.common.base import Targets
+from kdcache.training import held_out
+from kdcache.training.fitting import fit
+from kdcache.training.job import Job, chosen_share, frozen_parts, resolve_run
+from kdcache.training.terms import Supply, resolve_terms
 from kdcache.training.world import join_world
-from kdcache.workflows import inputs
-from kdcache.workflows.fitting import Job, check_head, fit, with_defaults
-from kdcache.workflows.inputs import Images
-
-_IMAGES_MEASURED = 128
+from kdcache.workflows.resuming import take_up
 
 
+@public
 def train(
-    model: Any, data: Any, out: Location, *, val: Any = None, **options: Any
-) -> dict[str, Any]:
-    """Train `model` on the labels of `data`, into the run folder `out`.
-
-    `options` are those of `kdcache train`, with underscores.
-    """
-    settings = TrainOptions.parse(options)
-    check_free(Path(out), settings.overwrite)
+    model: Any, data: Any, out: Location, *, val: Any = None, **options: Unpack[TrainKeywords]
+) -> FitResult:
+    """Train `model` on the labels of `data`, into the run folder `out`."""
+    path, settings, before = take_up(out, TrainOptions.parse(options))
     placement = Placement.choose(settings.device, settings.precision, training=True)
     with join_world(placement.device) as world:
-        return fit(_plan(model, data, val, settings, placement), Path(out), placement, world)
-
-
-def _plan(spec: Any, data: Any, val: Any, options: TrainOptions, placement: Placement) -> Job:
-    task = TASKS[options.task or "classification"]
-    source = open_source(data, task.labels, options.reading)
-    augment = options.augment or source.default_augment
-    task.check_augment(augment)
-    samples = scan(source, options.skip_unreadable)
-    classes = samples.classes
-    if len(classes) < 2:
-        raise KdcacheError(
-            f"Training on labels needs at least two classes, and {source} has {len(classes)}. Put "
-            "the images in class folders, or distil from a cache, which needs no labels."
+        job = _plan(
+            model, data, val, settings, placement.device, path, before.val if before else None
         )
-    if not task.is_dense:
-        samples = samples.subset(samples.labels >= 0)
-    training, validation = Images(source, samples, range(len(classes))), None
+        return fit(job, path, placement, world)
+
+
+def _plan(
+    spec: Any,
+    data: Any,
+    val: Any,
+    options: TrainOptions,
+    device: torch.device,
+    out: Path,
+    stored_val: Place | None,
+) -> Job:
+    task = get_task(options.task)
+    source = task.input.open(data, task.labels, options.reading)
+    augment = task.input.check_augment(options.augment or source.default_augment, task.labels)
+    samples = scan(source, options.skip_unreadable)
+    classes, reading = samples.classes, source.settled()
+    if len(classes) < task.fewest_classes or not (samples.labels >= 0).any():
+        raise KdcacheError(
+            f"Training on labels needs labels of at least {task.fewest_classes} classes, and {source} "
+            f"has {len(classes) * bool((samples.labels >= 0).any())}. Label the data, or distil from "
+            "a cache, which needs no labels."
+        )
+    samples = samples.subset(samples.labels >= 0)
+    label_map = {name: number for number, name in enumerate(classes)}
+    labels = Labels.of(
+        task.labels, samples.labels, samples.values, range(len(classes)), len(classes)
+    )
+    everything, held = (
+        Scanned(source, samples, labels),
+        is_held_out(samples.hashes) & options.holdout,
+    )
     if options.holdout:
-        held = is_held_out(samples.hashes)
-        inputs.check_holdout(held, val)
-        training, validation = (replace(training, samples=samples.subset(x)) for x in (~held, held))
-    elif held_out := inputs.validation_source(val, source, task):
-        validation = inputs.validation_images(held_out, task, classes, options.skip_unreadable)
+        held_out.check_holdout(held, val)
+    chosen = ~held & chosen_share(samples.hashes, options.fraction, source)
+    training, named = everything.subset(chosen), None
+    if options.holdout:
+        validation: Scanned | None = everything.subset(held)
+    else:
+        named = held_out.named_source(val, stored_val, out, task, reading)
+        trained = held_out.Trained(
+            classes, label_map, samples.hashes[chosen], samples.hashes, source.location
+        )
+        validation = held_out.for_validation(named, source, task, trained, options.skip_unreadable)
 
-    natural = inputs.natural_size(samples, task)
-    model = load_student(
-        spec,
-        task.model_kind,
-        len(classes),
-        lambda: (samples.channels, natural),
-        options.image_size,
-        options.pretrained,
-        options.seed,
+    prepared = task.input.learner(task.wanted(spec), options, source, training.samples)
+    network, preprocessing = task.network(prepared, len(classes)), prepared.preprocessing
+    if not network.classes:
+        raise KdcacheError(
+            f"Training on labels needs {prepared.model.name} to give {len(classes)} logits."
+        )
+    supply = Supply(
+        task, network, Targets(training.labels.rows, None, options.label_smoothing, options.balance)
     )
-    known = model.preprocessing
-    keeps_size = known and (model.fixed_size or (options.pretrained and not task.is_dense))
-    size = options.image_size or (known.size if known and keeps_size else natural)
-    scale = options.normalize or ((known.mean, known.std) if known else _measure_scale(training))
-    preprocessing = choose_preprocessing(
-        model, size, scale, inputs.crop_fraction(model, size, samples, task)
+    terms = resolve_terms(["ce"], task.recipe, supply)
+    depends_on = {
+        "the samples": training.content_digest,
+        "the labels": training.digest,
+        "the validation data": validation.digest if validation else "none",
+    }
+    run = resolve_run(
+        options, prepared, supply, terms, int(chosen.sum()), depends_on, augment=augment
     )
-    options = with_defaults(options, model, task, size, len(training.samples), sys.maxsize)
-    options = options.model_copy(update={"augment": augment})
-
-    layers = task.trace(model.module, preprocessing, model.name)
-    if not check_head(model, task, layers, classes):
-        raise KdcacheError(f"Training on labels needs {model.name} to give {len(classes)} logits.")
-    supply = Supply(layers, True, True, "there is no teacher", False, {}, None)
-    terms = [Term("ce", LOSSES["ce"], weight=1.0)]
-    shared: dict[str, Any] = {"batch_size": options.batch_size, "device": placement.device}
-    canvas = choose_canvas(parse_augment(augment), preprocessing, samples.largest_size)
+    viewer = task.input.viewer(preprocessing, task.input.views(augment, [preprocessing], samples))
+    memory, plain = options.memory // 4, task.input.viewer(preprocessing)
     return Job(
-        model=model,
-        task=task,
-        layers=layers,
-        objective=Objective(model.module, task, terms, supply, 1.0, options.label_smoothing, {}),
-        stream=training.stream(
-            preprocessing,
-            options.memory * 3 // 4,
-            canvas,
-            preset=parse_augment(augment),
-            seed=options.seed,
-            **shared,
-        ),
-        validation=validation.stream(preprocessing, options.memory // 4, **shared)
-        if validation
-        else None,
+        model=prepared.model,
+        supply=supply,
+        terms=terms,
+        frozen=frozen_parts(prepared.model, options.freeze),
+        stream=training.stream(viewer, run.batch_size, device, 3 * memory, options.seed),
+        seen={"trained": training.samples.hashes, "labelled": np.array(samples.hashes)},
+        validation=validation.stream(plain, run.batch_size, device, memory) if validation else None,
         validation_classes=classes,
         info=RunInfo(
             task=task.name,
-            architecture=model.architecture,
+            kind=task.model_kind,
+            labels=task.labels,
+            architecture=prepared.model.architecture,
             preprocessing=preprocessing,
+            reading=reading,
             classes=classes,
+            data=held_out.place_of(source, out),
+            val=held_out.place_of(
+                named or (validation.source if validation and not options.holdout else None), out
+            ),
         ),
-        options=options,
-        settings={
-            "model": model.name,
-            "data": str(source),
-            "val": str(validation.source) if validation and not options.holdout else None,
-            "data_digest": digest(samples.hashes.tobytes() + samples.labels.tobytes()),
-        },
-    )
-
-
-def _measure_scale(images: Images) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Each channel's mean and deviation, over images from all through the data."""
-    samples = images.samples
-    side = min(max(samples.largest_size), 64)
-    canvas = Canvas(size=(side, side), channels=samples.channels, crop_fraction=None)
-    chosen = np.unique(np.linspace(0, len(samples) - 1, _IMAGES_MEASURED).astype(int))
-    decoder = Decoder(images.source, samples.keys, samples.hashes, samples.sizes, canvas)
-    values = decoder.decode(chosen)[PIXELS].reshape(-1, samples.channels) / 255
-    return tuple(values.mean(0).round(3).tolist()), tuple(
-        values.std(0).round(3).clip(0.05).tolist()
+        spec=run,
     )

@@ -1,38 +1,42 @@
 """Checking every file and image of a cache, and optionally some rows against the teacher."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
+from torch import Tensor
 
-from kdcache.build.teacher import Teacher
+from kdcache.build.panel import Panel, named_teachers
 from kdcache.build.work import is_fitted
-from kdcache.config import Location, VerifyOptions
-from kdcache.errors import DamagedCacheError, KdcacheError, damaged
-from kdcache.inputs.image.decoding import UnreadableError, content_hash
-from kdcache.inputs.image.sources.opening import CODE_KINDS
-from kdcache.models.loading import load_teacher
-from kdcache.models.placement import Placement, borrowed
+from kdcache.config import VerifyOptions
+from kdcache.errors import DamagedCacheError, KdcacheError, damaged, public
+from kdcache.inputs.batch import Batch
+from kdcache.inputs.source import CODE_KINDS, UnreadableError, content_hash
+from kdcache.keywords import VerifyKeywords
+from kdcache.models.placement import Placement
 from kdcache.progress import progress, say
+from kdcache.results import Verification
+from kdcache.specs import Location
 from kdcache.store.arrays import GROUP, METADATA, check_metadata, check_part_metadata
 from kdcache.store.columns import read_column
-from kdcache.store.manifest import BACKUP, VIEWS, read_manifest
+from kdcache.store.manifest import BACKUP, VIEWS, ArraySpec, read_manifest
 from kdcache.stream.cache import Cache
 from kdcache.stream.encodings import encoding_of
 from kdcache.stream.replay import ReplayStream
-from kdcache.tasks import TASKS
+from kdcache.tasks import get_task
 from kdcache.threads import map_in_threads
 
 _MOST_NAMED = 50
-_BATCH, _IMAGES_AT_ONCE = 8, 256
+_BATCH, _SAMPLES_AT_ONCE = 8, 256
 _TOLERANCE = 0.05  # of a row's norm: room for 16-bit arithmetic on another device
 
 
+@public
 def verify(
-    cache: Location, teacher: Any = None, *, data: Any = None, **options: Any
-) -> dict[str, Any]:
+    cache: Location, teacher: Any = None, *, data: Any = None, **options: Unpack[VerifyKeywords]
+) -> Verification:
     """Raises an error that names every fault found."""
     settings = VerifyOptions.parse(options)
     opened = Cache.open(cache, data)
@@ -46,16 +50,18 @@ def verify(
         )
     images = 0
     if (
-        not opened.embeds_images
+        not opened.embedded
         and manifest.data.kind in CODE_KINDS
         and data is None
         and teacher is None
     ):
-        say("The images were not checked: they come from code. Pass it with --data.")
+        say("The samples were not checked: they come from code. Pass it with --data.")
     else:
-        images = _check_images(opened)
-    result = {"cache": str(opened), "ok": True, "images_checked": images}
-    return result | (_rerun(opened, teacher, settings) if teacher is not None else {})
+        images = _check_samples(opened)
+    result: Verification = {"cache": str(opened), "ok": True, "images_checked": images}
+    if teacher is not None:
+        result["rows_rerun"], result["largest_difference"] = _rerun(opened, teacher, settings)
+    return result
 
 
 def _file_checks(cache: Cache) -> Iterator[Callable[[], object]]:
@@ -97,7 +103,7 @@ def _report(faults: list[str]) -> str:
     return "\n".join([*faults[:_MOST_NAMED], *more])
 
 
-def _check_images(cache: Cache) -> int:
+def _check_samples(cache: Cache) -> int:
     table, faults = cache.table, []
     live = np.flatnonzero(table.live)
 
@@ -109,66 +115,80 @@ def _check_images(cache: Cache) -> int:
             except UnreadableError as error:
                 faults.append(f"{cache.source.name_of(table.keys[sample])} {error}.")
 
-    if not cache.embeds_images:
-        groups = np.array_split(live, -(-len(live) // _IMAGES_AT_ONCE))
+    if not cache.embedded:
+        groups = np.array_split(live, -(-len(live) // _SAMPLES_AT_ONCE))
         _faults(
-            "Checking images", [partial(check, g.tolist()) for g in groups], cache.source.threaded
+            "Checking samples", [partial(check, g.tolist()) for g in groups], cache.source.threaded
         )
     if faults:
         raise KdcacheError(
-            f"{_report(sorted(faults))}\nRestore the images, give their new place with --data, or "
+            f"{_report(sorted(faults))}\nRestore them, give their new place with --data, or "
             "run build-cache again to take in the change."
         )
-    cache.check_images()
+    cache.check_samples()
     return len(live)
 
 
-def _rerun(cache: Cache, spec: Any, options: VerifyOptions) -> dict[str, Any]:
-    manifest, placement = cache.manifest, Placement.choose(options.device)
-    preprocessing, task = manifest.preprocessing, TASKS[manifest.task]
-    classes = (
-        len(manifest.classes) if manifest.head == "teacher" and manifest.data.classes else None
-    )
-    shape = (preprocessing.channels, preprocessing.size)
-    model = load_teacher(
-        spec, task.model_kind, classes, lambda: shape, preprocessing.size, options.weights
-    )
+def _rerun(cache: Cache, teacher: Any, options: VerifyOptions) -> tuple[int, float]:
+    """The number of rows compared, and the largest difference."""
+    spec, placement = cache.spec, Placement.choose(options.device)
     names = [
         n
         for n, a in cache.arrays.items()
-        if n != VIEWS and a.per_view and not is_fitted(manifest, n)
+        if n != VIEWS and a.per_view and not is_fitted(cache.manifest, n)
     ]
-    stream = ReplayStream.of(
-        cache, names=names, batch_size=_BATCH, seed=0, device=placement.device, memory=1 << 28
-    )
+    streams = [
+        ReplayStream.of(
+            cache,
+            names,
+            _BATCH,
+            0,
+            preprocessing=own.preprocessing,
+            device=placement.device,
+            memory=1 << 28,
+        )
+        for own in spec.teachers
+    ]
     worst, rows = 0.0, 0
-    with borrowed(model.module):
-        teacher = Teacher(model, task, preprocessing, placement)
-        teacher.kept_logits = list(manifest.kept_logits or ()) or None
-        if (weights := teacher.describe().weights) != manifest.teacher.weights:
-            raise KdcacheError(
-                f"This is not the cache's teacher: its weights are {weights}, and those of "
-                f"{manifest.teacher.name} were {manifest.teacher.weights}. Check --teacher and "
-                "--weights."
-            )
+    with ExitStack() as stack:
+        named = named_teachers(teacher, options.chosen)
+        panel = Panel.of(stack, named, spec, get_task(spec.task), placement, cache)
+        for now, stored in zip(panel.teachers, spec.teachers, strict=True):
+            if now.weights != stored.weights:
+                raise KdcacheError(
+                    f"This is not the cache's teacher: its weights are {now.weights}, and those of "
+                    f"{stored.name} were {stored.weights}. Check --teacher and --weights."
+                )
         for epoch in range(-(-options.rows // _BATCH)):
-            with closing(stream.batches(epoch)) as batches:
-                batch = next(batches)
+            batches = [_first(stream, epoch) for stream in streams]
+            batch = batches[0]
             rows += len(batch)
-            for name, live in teacher.run(batch.images, names).items():
+            for name, live in panel.run([own.inputs for own in batches], names).items():
                 cached = batch.features.get(name, batch.logits)
                 assert cached is not None
-                encoding = encoding_of(cache.arrays[name])
-                live = encoding.decode(encoding.encode(live))
-                errors = (live - cached).flatten(1).norm(dim=1) / live.flatten(1).norm(dim=1).clamp(
-                    min=1e-6
-                )
+                errors = _differences(cache.arrays[name], live, cached)
                 worst = max(worst, errors.max().item())
                 if not errors.max() <= _TOLERANCE:
-                    image = cache.table.keys[int(batch.sample_ids[errors.argmax()])]
+                    sample = cache.table.keys[int(batch.sample_ids[errors.argmax()])]
                     raise KdcacheError(
-                        f"The teacher's {name} for view {batch.view} of {image} differs from the "
-                        f"cache by {errors.max():.1%}. Its code has changed, or it is random in "
-                        "eval mode. Build a new cache."
+                        f"The teacher's {name} for view {batch.view} of {sample} differs from the "
+                        f"cache by {errors.max():.1%}. Its code has changed. Build a new cache."
                     )
-    return {"rows_rerun": rows, "largest_difference": worst}
+    return rows, worst
+
+
+def _first(stream: ReplayStream, epoch: int) -> Batch:
+    with closing(stream.batches(epoch)) as batches:
+        return next(batches)
+
+
+def _differences(array: ArraySpec, live: Tensor, cached: Tensor) -> Tensor:
+    """Of each row, as a share of its norm."""
+    encoding = encoding_of(array)
+    again = encoding.decode(encoding.encode(live))
+    # Rounding can swap the last value that a sparse row keeps with the first that it drops. The
+    # one that was kept then is still near the live value, and the one that was dropped is no news.
+    gaps = (again - cached).abs().minimum((live - cached).abs())
+    gaps = gaps * ~encoding.dropped(cached, again)
+    shares: Tensor = gaps.flatten(1).norm(dim=1) / again.flatten(1).norm(dim=1).clamp(min=1e-6)
+    return shares

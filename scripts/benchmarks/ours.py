@@ -18,7 +18,7 @@ from kdcache.cli.process import tune_process
 from kdcache.config import DistillOptions
 from kdcache.models.placement import Placement
 from kdcache.stream.cache import Cache
-from kdcache.tasks import TASKS
+from kdcache.tasks import get_task
 from kdcache.workflows.distill import plan_distillation
 
 EPOCHS = 3
@@ -116,7 +116,7 @@ def _teacher_forward(work: Workload, rows: int) -> Callable[[], object]:
 
     def forward() -> object:
         with torch.no_grad(), placement.autocast():
-            return TASKS[work.task].call(teacher, images)
+            return get_task(work.task).call(teacher, images)
 
     return forward
 

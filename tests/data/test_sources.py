@@ -186,7 +186,7 @@ def test_toml_as_windows_saves_it(tmp_path):
     config = tmp_path / "config.toml"
     config.write_bytes(b"\xef\xbb\xbfViews = 3\r\n\r\nimage-size = 16\r\nweights = 'a\\b.pt'\r\n")
     options = BuildOptions.parse({"config": config, "image_size": 8})
-    assert (options.views, options.image_size, options.weights) == (3, (8, 8), "a\\b.pt")
+    assert (options.views, options.image_size, options.weights) == (3, (8, 8), ("a\\b.pt",))
     for text, message in (
         ('\nweights = "C:\\Users"', "line 2"),
         ('weights = "a\\temp"', "single quotes"),

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from kdcache import KdcacheError, losses
 from kdcache.losses.catalogue import LOSSES, parse_term
 from kdcache.losses.forms import as_map, attention
-from kdcache.specs import Layout
+from kdcache.models.layouts import Layouts
 
 PUBLISHED = json.loads((Path(__file__).parent / "published-values.json").read_text())
 
@@ -48,7 +48,7 @@ def test_stays_finite(name, change):
         value = losses.kd(student, teacher, standardize=True)
     else:
         others = {"ce": [labels], "dkd": [teacher, labels]}.get(name, [teacher])
-        value = getattr(losses, name)(student, *others)
+        value = LOSSES[name].function(student, *others)
     value.backward()
     assert value.dtype == torch.float32
     assert value.isfinite() and student.grad.isfinite().all()
@@ -131,18 +131,10 @@ def test_pkdt_starts_as_pkt_and_ignores_the_order_of_the_batch():
     [(197, (224, 224), (14, 14)), (261, (224, 224), (16, 16)), (33, (64, 128), (4, 8))],
 )
 def test_class_and_register_tokens_are_left_out_of_maps(tokens, size, grid):
-    maps = as_map(torch.arange(tokens).view(1, tokens, 1), Layout.of((tokens, 1), size))
+    output = torch.arange(tokens).view(1, tokens, 1)
+    maps = as_map(output, Layouts(size).of(output, None))
     assert maps.shape == (1, 1, *grid)
     assert maps.flatten().tolist() == list(range(tokens - grid[0] * grid[1], tokens))
-
-
-def test_base_weights_scale_with_the_batch_only_where_the_loss_shrinks():
-    assert [LOSSES[name].default_weight(128) for name in ("sp", "pkt", "at", "kd")] == [
-        6000,
-        60000,
-        1000,
-        1,
-    ]
 
 
 @pytest.mark.parametrize("spec", ["kd=", "kd=-1", "kd=nan", "at@only", "kd@a:b", "kdd"])

@@ -7,8 +7,8 @@ from PIL import Image
 
 import kdcache
 from kdcache import KdcacheError
-from kdcache.stream.batch import Batch
-from kdcache.tasks import TASKS
+from kdcache.inputs.batch import Batch
+from kdcache.tasks import get_task
 from tests import zoo
 from tests.support import ZOO, build, make_images
 
@@ -134,7 +134,7 @@ def test_miou_has_its_stated_value():
     truth, predicted = torch.tensor([[[0, 0, 1, 1, 255]]]), torch.tensor([[[0, 1, 1, 1, 0]]])
     batch = Batch(truth, truth, torch.arange(1), masks=truth)
     logits = torch.nn.functional.one_hot(predicted, 3).permute(0, 3, 1, 2).float()
-    task = TASKS["segmentation"]
+    task = get_task("segmentation")
     assert task.score([task.observe(logits, batch)], "abc")["miou"] == pytest.approx(
         (50 + 200 / 3) / 2
     )
@@ -204,7 +204,7 @@ def test_map_has_its_stated_value():
         "labels": torch.tensor([1, 2]),
         "scores": torch.ones(2),
     }
-    task = TASKS["detection"]
+    task = get_task("detection")
     scores = task.score(
         [task.observe([found], Batch(truth, truth, torch.arange(1), boxes=truth))], "_ab"
     )
@@ -240,7 +240,7 @@ def test_embedding_scores_are_at_chance_for_noise():
     torch.manual_seed(0)
     batch, task = (
         Batch(torch.empty(0), torch.arange(1000) % 5, torch.arange(1000)),
-        TASKS["embedding"],
+        get_task("embedding"),
     )
     scores = task.score([task.observe(torch.randn(1000, 16), batch)], [])
     assert [

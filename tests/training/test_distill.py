@@ -13,7 +13,6 @@ import kdcache
 from kdcache import KdcacheError
 from kdcache.config import DistillOptions
 from kdcache.losses.catalogue import LOSSES
-from kdcache.training.loop import learning_rate, make_optimizer
 from tests import victims, zoo
 from tests.support import STUDENT, ZOO, build, files_of, make_images, start_process
 

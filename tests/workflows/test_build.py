@@ -225,6 +225,7 @@ def test_a_teacher_with_another_class_order_is_stopped(images, tmp_path, order, 
 
 def test_two_swapped_classes_among_many_are_noticed(cache):
     from kdcache.build.labels import check_accuracy
+
     from kdcache.stream.cache import Cache
 
     manifest = Cache.open(cache).manifest.model_copy(update={"classes": tuple("abcdefghij")})

@@ -12,9 +12,9 @@ from safetensors import safe_open
 
 import kdcache
 from kdcache import KdcacheError
+from kdcache.inputs.batch import Batch
 from kdcache.report.spreadsheet import to_csv
-from kdcache.stream.batch import Batch
-from kdcache.tasks import TASKS
+from kdcache.tasks import get_task
 from tests.support import CLASSES, STUDENT, build, files_of, make_images
 
 
@@ -33,7 +33,7 @@ def home(tmp_path_factory):
 def test_classification_scores_have_their_stated_values():
     probabilities = torch.tensor([[0.9, 0.1], [0.9, 0.1], [0.3, 0.7], [0.5, 0.5]])
     batch = Batch(probabilities, torch.tensor([0, 1, 1, -1]), torch.arange(4))
-    task = TASKS["classification"]
+    task = get_task("classification")
     scores = task.score([task.observe(probabilities.log(), batch)], "ab")
     assert scores["top1"] == pytest.approx(200 / 3)
     assert scores["calibration_error"] == pytest.approx(100 * (0.8 + 0.3) / 3)

@@ -31,7 +31,6 @@ from kdcache.inputs.source import Request, Source, split_location
 from kdcache.inputs.table_labels import is_label_heading
 from kdcache.reading import LabelKind, Reading
 
-CODE_KINDS = ("factory", "object")
 _FOLDER_LISTS = ("metadata.csv", "metadata.jsonl", "_classes.csv")
 _UNPACK = "Unpack it, and give the folder"
 _WRAP = "Give a Dataset that reads it, as file.py:factory"

@@ -7,19 +7,30 @@ from torch import Tensor
 
 @dataclass
 class Batch:
-    """Every tensor has one row for each image."""
+    """Inputs, labels and the teacher's targets. Every tensor has one row for each sample."""
 
-    images: Tensor  # (N, C, H, W) float32
-    labels: Tensor  # numbered as the logits are; -1 for an unlabelled image
+    inputs: Tensor  # what the model is given
+    labels: Tensor  # numbered as the logits are, or -1; or a float for each logit, or NaN
     sample_ids: Tensor
     logits: Tensor | None = None
     features: dict[str, Tensor] = field(default_factory=dict)  # by LAYER:FORM
-    # Under mixup and cutmix: the partner's label, and the share of the view that shows it.
+    # Under mixup and cutmix: the partner, its label, and the share of the view that shows it.
+    mix_ids: Tensor | None = None
     mix_labels: Tensor | None = None
     mix_weights: Tensor | None = None
     masks: Tensor | None = None  # (N, H, W) classes; 255 is ignored
     boxes: Tensor | None = None  # (N, M, 5): left, top, right, bottom, class; class -1 is padding
+    ignored_boxes: Tensor | None = None  # the same, and 1 for a crowd or 0 for a difficult object
     view: int = 0
+
+    @property
+    def images(self) -> Tensor:
+        """(N, C, H, W) float32."""
+        return self.inputs
+
+    @images.setter
+    def images(self, images: Tensor) -> None:
+        self.inputs = images
 
     def __len__(self) -> int:
         return len(self.sample_ids)

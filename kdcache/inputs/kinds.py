@@ -1,0 +1,12 @@
+"""The kinds of input, by the name that a cache stores."""
+
+from kdcache.errors import unknown
+from kdcache.inputs.base import Input
+
+
+def get_input(name: str) -> Input:
+    if name == "image":
+        from kdcache.inputs.image.kind import IMAGES
+
+        return IMAGES
+    raise unknown("kind of input", name, ["image"], "Upgrade kdcache.")

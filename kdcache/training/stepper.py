@@ -1,0 +1,76 @@
+"""One training step: gradients, and the update that they lead to."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from kdcache.inputs.batch import Batch
+from kdcache.models.placement import Placement
+from kdcache.training.objective import Objective
+from kdcache.training.optimizers import make_optimizers
+from kdcache.training.spec import RunSpec
+
+
+class Stepper:
+    def __init__(
+        self, objective: Objective, module: nn.Module, spec: RunSpec, placement: Placement
+    ) -> None:
+        """`module` is the objective, or the wrapper that shares its gradients among ranks."""
+        self.objective, self.spec, self.placement, self._module = objective, spec, placement, module
+        self.optimizers = make_optimizers(objective, spec)
+        self.scaler = torch.GradScaler(
+            placement.device.type, enabled=placement.dtype == torch.float16
+        )
+
+    def backward(self, batch: Batch, weight: float = 1.0, synchronise: bool = True) -> Tensor:
+        """Returns each term's value."""
+        module = self._module
+        waits = isinstance(module, DistributedDataParallel) and not synchronise
+        with module.no_sync() if waits else nullcontext():  # type: ignore[operator]
+            with self.placement.autocast():
+                loss, terms = module(batch)
+            self.scaler.scale(loss if weight == 1 else loss * weight).backward()
+        return terms  # type: ignore[no-any-return]
+
+    def update(self, rate: float) -> None:
+        moving = [
+            optimizer
+            for optimizer in self.optimizers
+            if any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
+        ]
+        if self.spec.clip:
+            for optimizer in moving:
+                self.scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(self.objective.parameters(), self.spec.clip)
+        for optimizer in moving:
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+            self.scaler.step(optimizer)
+            optimizer.zero_grad()
+        self.scaler.update()
+
+
+def seed_step(device: torch.device, *position: int) -> None:
+    """Dropout depends on the position alone, so a checkpoint needs no generator state."""
+    seed = hash(position) % 2**63
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
+
+
+@contextmanager
+def undone(objective: Objective) -> Iterator[None]:
+    """Whatever is learnt inside is forgotten."""
+    state = {name: value.to("cpu", copy=True) for name, value in objective.state_dict().items()}
+    weights = objective.weights.clone()
+    try:
+        yield
+    finally:
+        objective.load_state_dict(state)
+        objective.weights.copy_(weights)
+        objective.zero_grad()
