@@ -1,11 +1,15 @@
 """What the tests share."""
 
 import multiprocessing
+import signal
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import kdcache
 from tests import zoo
@@ -13,6 +17,7 @@ from tests import zoo
 ZOO = str(Path(zoo.__file__))
 TEACHER, STUDENT = f"{ZOO}:teacher", f"{ZOO}:student"
 CLASSES = ("a_red", "b_green", "c_blue")
+STRIPES = ("across", "down", "slanted")
 KNOWN = {"image_size": 16, "normalize": "none"}
 
 
@@ -23,6 +28,55 @@ def make_images(folder, count=90, seed=0, size=(20, 24), labelled=True):
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(zoo.colour_image(rng, number % 3, size)).save(path)
     return folder
+
+
+def make_stripes(folder, count=120, seed=0, labelled=True):
+    """Faint stripes at three angles, in any colour, under noise: no colour or mean tells the class,
+    so an untrained model scores at chance."""
+    rng, (y, x) = np.random.default_rng(seed), np.mgrid[:16, :16]
+    for number in range(count):
+        name = STRIPES[number % 3]
+        along = {"across": y, "down": x, "slanted": (x + y) * 0.7}[name]
+        wave = np.sin(along * rng.uniform(1.2, 1.8) + rng.uniform(0, 7))[..., None]
+        pixels = (
+            rng.uniform(70, 190, 3) + wave * rng.uniform(5, 40) + rng.normal(0, 20, (16, 16, 3))
+        )
+        path = folder / (name if labelled else "") / f"{seed}-{number:03}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path)
+    return folder
+
+
+def make_folders(root, channels, each=12, seed=0):
+    """Class folders by name, whose images are bright in the given channel."""
+    rng = np.random.default_rng(seed)
+    for name, channel in channels.items():
+        (root / name).mkdir(parents=True, exist_ok=True)
+        for number in range(each):
+            Image.fromarray(zoo.colour_image(rng, channel)).save(
+                root / name / f"{seed}-{number}.png"
+            )
+    return root
+
+
+def everything(cache, **options):
+    """The first view of every sample, as one batch."""
+    return next(iter(kdcache.CachedDataset(cache, 4096, shuffle=False, **options)))
+
+
+@contextmanager
+def interrupted(folder, epochs):
+    """Ctrl-C for the run in `folder`, once it has finished so many epochs."""
+
+    def interrupt(*_):
+        metrics = Path(folder, "metrics.jsonl")
+        if metrics.exists() and len(metrics.read_text().splitlines()) >= epochs:
+            hook.remove()
+            signal.raise_signal(signal.SIGINT)
+
+    hook = register_optimizer_step_post_hook(interrupt)
+    with hook, pytest.raises(kdcache.KdcacheError, match="Stopped by a signal"):
+        yield
 
 
 def build(data, out, teacher=TEACHER, **options):

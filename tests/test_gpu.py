@@ -59,21 +59,21 @@ def test_running_out_of_gpu_memory_halves_the_batch(images, tmp_path):
 
 
 def test_a_step_never_waits_for_the_gpu(images, tmp_path, monkeypatch):
-    from kdcache.training.loop import Trainer
+    from kdcache.training.tally import Tally
 
-    check = Trainer._check_finite
+    check = Tally.check
 
-    def end_watching(trainer):
+    def end_watching(tally, position):
         torch.cuda.set_sync_debug_mode("default")
-        check(trainer)
+        check(tally, position)
 
-    def watch_from_the_second_step(trainer, epoch, step):
+    def watch_from_the_second_step(device, seed, epoch, step, rank):
         torch.cuda.set_sync_debug_mode("error" if step else "default")
 
     build(images, tmp_path / "cache", augment="strong", feature="body", device="cuda")
     monkeypatch.setattr("kdcache.stream.base.SLAB_BYTES", 1)
-    monkeypatch.setattr(Trainer, "_seed", watch_from_the_second_step)
-    monkeypatch.setattr(Trainer, "_check_finite", end_watching)
+    monkeypatch.setattr("kdcache.training.loop.seed_step", watch_from_the_second_step)
+    monkeypatch.setattr(Tally, "check", end_watching)
     try:
         losses = ["ce", "dkd", "fitnet", "at", "rkd"]
         run = kdcache.distill(

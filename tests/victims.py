@@ -46,7 +46,8 @@ def distill_signalled_at_step(cache, student, out, options, number, count):
 
     torch.set_num_threads(1)
     step = _signal_at(number, count)
-    register_optimizer_step_post_hook(lambda *_: step())
+    # The short runs that choose its settings come before its folder is written.
+    register_optimizer_step_post_hook(lambda *_: Path(out, "config.json").exists() and step())
     kdcache.distill(cache, student, out, **options)
 
 

@@ -5,7 +5,9 @@ import torch
 from torch import nn
 from torchvision.models.detection import FCOS, RetinaNet
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
+from torchvision.models.detection.retinanet import RetinaNetHead
 from torchvision.models.detection.ssd import SSD
+from torchvision.ops import Conv2dNormActivation
 
 
 class ColourNet(nn.Module):
@@ -29,6 +31,19 @@ class ColourNet(nn.Module):
         return self.gain * (logits + nn.functional.pad(colours, (0, logits.shape[1] - 3)))
 
 
+class Channels(nn.Module):
+    """A perfect teacher of colours, with a logit for each channel that `order` names."""
+
+    def __init__(self, order=(0, 1, 2), then=lambda logits: logits):
+        super().__init__()
+        self.head, self.then = nn.Linear(3, len(order)), then
+        self.head.weight.data = 12 * (torch.eye(3)[list(order)] - 1 / 3)
+        self.head.bias.data.zero_()
+
+    def forward(self, images):
+        return self.then(self.head(images.mean((2, 3))))
+
+
 def teacher():
     with torch.random.fork_rng():
         torch.manual_seed(7)
@@ -45,6 +60,11 @@ def student(num_classes):
         nn.Dropout(0.1),
         nn.Linear(8, num_classes),
     )
+
+
+def with_batch_norm(num_classes):
+    """It cannot train on one image."""
+    return nn.Sequential(*student(8), nn.BatchNorm1d(8), nn.Linear(8, num_classes))
 
 
 def backbone():
@@ -70,6 +90,26 @@ def _trunk():
 
 def retinanet(num_classes, size=12):
     return RetinaNet(_trunk(), num_classes, anchor_generator=AnchorGenerator(((size,),), ((1.0,),)))
+
+
+def retinanet_of_boxes(num_classes):
+    """Its anchors and its reach fit the boxes of the tests' scenes, and its head starts learning."""
+    trunk = nn.Sequential(*(Conv2dNormActivation(width, 16, 5, 2) for width in (3, 16)))
+    trunk.out_channels = 16
+    head = RetinaNetHead(16, 1, num_classes, norm_layer=nn.BatchNorm2d)
+    return RetinaNet(
+        trunk, num_classes, anchor_generator=AnchorGenerator(((18,),), ((1.0,),)), head=head
+    )
+
+
+def pixel_colours(order=(0, 1, 2)):
+    """A perfect segmenter of black, green and blue."""
+    segmenter = nn.Conv2d(3, 3, 1)
+    segmenter.weight.data = (
+        8 * torch.tensor([[0.0, -1, -1], [0, 1, 0], [0, 0, 1]])[list(order), :, None, None]
+    )
+    segmenter.bias.data = torch.tensor([4.0, -4, -4])[list(order)]
+    return nn.Sequential(segmenter)
 
 
 def other_anchors(num_classes):

@@ -62,7 +62,9 @@ def check_trained_for(teacher: Teacher) -> None:
 
 def find_gives(teacher: Teacher, output: str, real: Tensor) -> Gives:
     """Logits leave [0, 1] for some input, real or extreme. Probabilities never do."""
-    task = teacher.task
+    task, model = teacher.task, teacher.model
+    if model.has_head and not model.architecture.is_code and not model.graph:
+        return "logits"  # as every hub's and every built-in's are
     inputs = (real, teacher.example, task.input.extremes(teacher.example))
     values = torch.cat([teacher.run(x, [], output, exact=True)[LOGITS] for x in inputs])
     values = values[values.flatten(1).isfinite().all(1)]

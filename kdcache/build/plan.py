@@ -65,7 +65,9 @@ def make_plan(
     if previous:
         if not still_live.any():
             places = f"{previous.data.location} in the cache, {request.source} now"
-            raise mismatch(request.files, f"--data: {places}, with no {request.task.input.name} in common")
+            raise mismatch(
+                request.files, f"--data: {places}, with no {request.task.input.name} in common"
+            )
         usable = [
             witness for witness in previous.witnesses if table.live[list(witness.samples)].all()
         ]

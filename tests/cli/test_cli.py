@@ -77,6 +77,9 @@ def test_json_output_has_the_promised_keys(run, images):
         ("train --model convnet-8 --data . --out r --epochs many", "--epochs"),
         ("distill --student convnet-8 --out r", "--from-cache"),
         ("evaluate . --data .", "no run at"),
+        ("train --model a --model b --data . --out r", "--model takes one value"),
+        ("distill --from-cache c --student a --out r --lr 1 --lr 2", "--lr takes one value"),
+        ("train --model a --data . --out r --task nonsense", "multi-label"),
     ],
 )
 def test_bad_input_gets_one_message_and_no_traceback(run, line, message):

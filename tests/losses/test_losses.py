@@ -48,7 +48,9 @@ def test_stays_finite(name, change):
         value = losses.kd(student, teacher, standardize=True)
     else:
         others = {"ce": [labels], "dkd": [teacher, labels]}.get(name, [teacher])
-        value = LOSSES[name].function(student, *others)
+        value = (LOSSES[name].function if name in LOSSES else getattr(losses, name))(
+            student, *others
+        )
     value.backward()
     assert value.dtype == torch.float32
     assert value.isfinite() and student.grad.isfinite().all()

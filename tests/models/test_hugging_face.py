@@ -108,21 +108,30 @@ def test_a_backbone_and_a_classifier_start_from_each_other(tmp_path):
     assert not again(IMAGES).logits.any()
 
 
-@pytest.mark.parametrize("family", ["CLIP", "Siglip"])
-def test_zero_shot_gives_the_models_own_logits(tmp_path, family):
+def letters():
     words = [*string.ascii_lowercase, *(f"{letter}</w>" for letter in string.ascii_lowercase)]
     vocabulary = {x: n for n, x in enumerate([*words, "<|startoftext|>", "<|endoftext|>"])}
+    return hf.CLIPTokenizer(vocab=vocabulary, merges=[])
+
+
+def save_two_towers(folder, family):
     text = TINY | {"vocab_size": 54, "max_position_embeddings": 16, "eos_token_id": 53}
     config = getattr(hf, f"{family}Config")(text_config=text, vision_config=VISION)
     both = getattr(hf, f"{family}Model")(config).eval()
     if family == "Siglip":
         both.logit_scale.data, both.logit_bias.data = torch.tensor([2.0]), torch.tensor([-3.0])
-    both.save_pretrained(tmp_path)
+    both.save_pretrained(folder)
+    return both
+
+
+@pytest.mark.parametrize("family", ["CLIP", "Siglip"])
+def test_zero_shot_gives_the_models_own_logits(tmp_path, family):
+    both = save_two_towers(tmp_path, family)
     prompts = ["a cat", "an old dog"]
     with pytest.raises(KdcacheError, match="tokenizer"):
         teacher(tmp_path).zero_shot(prompts)
 
-    tokenizer = hf.CLIPTokenizer(vocab=vocabulary, merges=[])
+    tokenizer = letters()
     tokenizer.save_pretrained(tmp_path)
     model = teacher(tmp_path)
     weight, bias = model.zero_shot(prompts)

@@ -60,10 +60,10 @@ def test_format_1_still_opens_whole(tmp_path):
 
 
 def test_a_newer_format_is_refused_by_its_version(cache, images, tmp_path):
-    copy = edited(cache, tmp_path, lambda body: body.update(format=2, novelty=1))
+    copy = edited(cache, tmp_path, lambda body: body.update(format=3, novelty=1))
     before = files_of(copy)
     for attempt in (kdcache.inspect, kdcache.CachedDataset, lambda path: build(images, path)):
-        with pytest.raises(KdcacheError, match="format version 2"):
+        with pytest.raises(KdcacheError, match="format version 3"):
             attempt(copy)
     assert files_of(copy) == before
 

@@ -10,7 +10,7 @@ from kdcache import KdcacheError
 from kdcache.inputs.batch import Batch
 from kdcache.tasks import get_task
 from tests import zoo
-from tests.support import ZOO, build, make_images
+from tests.support import ZOO, build, make_images, make_stripes
 
 SIZE = (32, 48)
 DENSE = {"image_size": SIZE, "views": 2, "augment": "imagenet"}
@@ -37,8 +37,11 @@ def scenes(count=12):
 
 @pytest.fixture
 def masks(tmp_path):
-    root = tmp_path / "masks"
-    for name, image, mask, _ in scenes():
+    return write_masks(tmp_path / "masks")
+
+
+def write_masks(root, count=12):
+    for name, image, mask, _ in scenes(count):
         mask[0] = 255
         palette = Image.fromarray(mask).convert("P")
         for folder, picture in (("images", image), ("masks", palette)):
@@ -47,7 +50,7 @@ def masks(tmp_path):
     return root
 
 
-def write_boxes(root, kind):
+def write_boxes(root, kind, count=12):
     folder = root / ("JPEGImages" if kind == "voc" else "images")
     folder.mkdir(parents=True)
     (root / "Annotations").mkdir()
@@ -57,11 +60,11 @@ def write_boxes(root, kind):
         "annotations": [],
         "categories": [{"id": 10 * i, "name": n} for i, n in names.items()],
     }
-    for number, (name, image, _, boxes) in enumerate(scenes()):
+    for number, (name, image, _, boxes) in enumerate(scenes(count)):
         image.save(folder / name)
         boxes += [(5, 5, 0, 4, 1)] * (number == 3)
         objects = "".join(
-            f"<object><name>{names[c]}</name><bndbox><xmin>{x}</xmin><ymin>{y}</ymin>"
+            f"<object><name>{names[c]}</name><bndbox><xmin>{x + 1}</xmin><ymin>{y + 1}</ymin>"
             f"<xmax>{x + w}</xmax><ymax>{y + h}</ymax></bndbox></object>"
             for x, y, w, h, c in boxes
         )
@@ -197,6 +200,124 @@ def test_detection_end_to_end(tmp_path, name):
         kdcache.distill(tmp_path / "cache", f"{ZOO}:other_anchors", tmp_path / "other", loss="kd")
 
 
+def test_a_detector_learns_from_its_teacher_and_a_wrong_class_order_is_stopped(tmp_path):
+    data, model = write_boxes(tmp_path / "data", "voc", 48), f"{ZOO}:retinanet_of_boxes"
+    options = {"image_size": SIZE, "augment": "shift", "task": "detection"}
+    fitting = {"epochs": 12, "lr": 0.01, "optimizer": "adamw", "batch_size": 8, "val": data}
+    teacher = kdcache.train(model, data, tmp_path / "teacher", **options, **fitting)
+    assert teacher["epochs"][0]["map50"] < 50 < 80 < teacher["epochs"][-1]["map50"]
+    options |= {"weights": tmp_path / "teacher/last.safetensors", "views": 2}
+    kdcache.build_cache(model, data, tmp_path / "cache", **options)
+    student = kdcache.distill(tmp_path / "cache", model, tmp_path / "run", **fitting)
+    assert student["epochs"][-1]["map50"] > 80 and student["map"] > 40
+
+    drawn = kdcache.predict(
+        tmp_path / "run",
+        data / "JPEGImages/1.png",
+        model=model,
+        out=tmp_path / "out",
+        threshold=0.3,
+    )
+    [row], [(left, top, width, height, _)] = drawn["predictions"], list(scenes(2))[1][3]
+    assert row["objects"][0]["class"] == "b"
+    np.testing.assert_allclose(
+        row["objects"][0]["box"], [left, top, left + width, top + height], atol=5
+    )
+    picture, plain = (np.asarray(Image.open(path), int) for path in (row["files"][0], row["image"]))
+    assert picture.shape == plain.shape and np.abs(picture - plain).max() > 100
+
+    (tmp_path / "names.txt").write_text("__background__\nb\na")
+    with pytest.raises(KdcacheError, match="near chance|takes"):
+        kdcache.build_cache(
+            model, data, tmp_path / "other", teacher_classes=tmp_path / "names.txt", **options
+        )
+
+
+def test_map_equals_pycocotools_on_the_same_file(tmp_path):
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    rng, path = np.random.default_rng(0), write_boxes(tmp_path / "data", "coco")
+    document = json.loads(path.read_text())
+    boxes = [item for item in document["annotations"] if item["bbox"][2]]
+    boxes += [
+        {"image_id": n, "bbox": [36, 0, 24, 40], "category_id": 10, "iscrowd": 1} for n in range(6)
+    ]
+    document["annotations"] = [
+        {"iscrowd": 0, "id": n + 1, "area": 1} | x for n, x in enumerate(boxes)
+    ]
+    path.write_text(json.dumps(document | {"info": {}}))
+    found = [
+        {
+            "bbox": box,
+            "score": rng.random(),
+            "image_id": item["image_id"],
+            "category_id": item["category_id"],
+        }
+        for item in boxes
+        for box in ((item["bbox"] + rng.normal(0, 1.5, 4)).tolist(), [44, 10, 10, 10])
+    ]
+    answers = iter(
+        {
+            "boxes": torch.tensor([x["bbox"] for x in own])
+            .view(-1, 4)
+            .view(-1, 2, 2)
+            .cumsum(1)
+            .flatten(1),
+            "labels": torch.tensor([x["category_id"] // 10 for x in own]),
+            "scores": torch.tensor([x["score"] for x in own]),
+        }
+        for own in ([x for x in found if x["image_id"] == image] for image in range(12))
+    )
+
+    def detector(num_classes):
+        model = zoo.retinanet(num_classes)
+        model.postprocess_detections = lambda heads, anchors, sizes: [next(answers) for _ in sizes]
+        return model
+
+    run = kdcache.train(detector, path, tmp_path / "run", val=path, task="detection", epochs=1)
+    truth = COCO(str(path))
+    scorer = COCOeval(truth, truth.loadRes(found), "bbox")
+    scorer.evaluate(), scorer.accumulate(), scorer.summarize()
+    assert 10 < run["map"] < 90 and run["map"] == pytest.approx(100 * scorer.stats[0], abs=1e-3)
+
+
+def test_a_difficult_object_is_neither_missed_nor_a_false_alarm():
+    truth, difficult = (
+        torch.tensor([[[0, 0, 10, 10, 1.0]]]),
+        torch.tensor([[[20, 20, 40, 40, 1, 0.0]]]),
+    )
+    batch, task = (
+        Batch(truth, truth, torch.arange(1), boxes=truth, ignored_boxes=difficult),
+        get_task("detection"),
+    )
+
+    def score(other):
+        boxes = torch.tensor([other, [0, 0, 10, 10.0]])
+        found = {"boxes": boxes, "labels": torch.ones(2), "scores": torch.tensor([0.9, 0.8])}
+        return task.score([task.observe([found], batch)], "_a")["map"]
+
+    assert score([20, 20, 40, 40]) == pytest.approx(100)
+    assert score([22, 22, 26, 26]) == pytest.approx(50)  # only a crowd forgives a part of itself
+
+
+def test_a_segmenter_in_another_class_order_is_stopped_and_masks_are_written(tmp_path):
+    data, teacher = write_masks(tmp_path / "data", 40), zoo.pixel_colours
+    with pytest.raises(KdcacheError, match="takes 1 for 2, 2 for 1|near chance"):
+        build(data, tmp_path / "cache", teacher((0, 2, 1)), task="segmentation", **DENSE)
+    build(data, tmp_path / "cache", teacher(), task="segmentation", **DENSE)
+    kdcache.inspect(tmp_path / "cache", html=tmp_path / "page.html")
+    assert "the mask, and the teacher" in (tmp_path / "page.html").read_text()
+    kdcache.distill(tmp_path / "cache", zoo.Segmenter, tmp_path / "run", epochs=10, lr=0.05)
+    _, image, mask, _ = list(scenes(2))[1]
+    options = {"model": zoo.Segmenter, "out": tmp_path / "out"}
+    rows = kdcache.predict(tmp_path / "run", [image, np.asarray(image)], **options)["predictions"]
+    for row in rows:
+        assert (np.asarray(Image.open(row["files"][0])) == mask).mean() > 0.95
+    with pytest.raises(KdcacheError, match="--overwrite"):
+        kdcache.predict(tmp_path / "run", image, **options)
+
+
 def test_map_has_its_stated_value():
     truth = torch.tensor([[[0, 0, 10, 10, 1], [20, 20, 30, 30, 2.0]]])
     found = {
@@ -213,27 +334,24 @@ def test_map_has_its_stated_value():
     )  # IoU 0.72 passes 5 of 10 thresholds
 
 
-def test_embeddings_need_no_logits_or_labels_and_are_scored_on_unseen_classes(images, tmp_path):
-    teacher, flat = (
-        zoo.backbone().eval(),
-        make_images(tmp_path / "flat", 60, seed=4, labelled=False),
-    )
-    built = build(flat, tmp_path / "cache", teacher, task="embedding", views=2, val=images)
-    assert list(built["arrays"]) == ["views", "output:pooled"]
-    batch = next(iter(kdcache.CachedDataset(tmp_path / "cache")))
+def test_embeddings_need_no_logits_or_labels(stripes, tmp_path):
+    flat, val = make_stripes(tmp_path / "flat", 300, seed=4, labelled=False), stripes / "data/val"
+    options = {"task": "embedding", "views": 4, "augment": "shift", "val": val}
+    built = kdcache.build_cache(stripes / "teacher", flat, tmp_path / "cache", **options)
+    assert list(built["arrays"]) == ["views", "penultimate:pooled"]
+    batch = next(iter(kdcache.CachedDataset(tmp_path / "cache", features=["penultimate"])))
+    body = kdcache.load_student(stripes / "teacher")[:-1]
     torch.testing.assert_close(
-        batch.features["output:pooled"], teacher(batch.images), atol=1e-3, rtol=1e-3
+        batch.features["penultimate:pooled"], body(batch.images), atol=1e-2, rtol=1e-2
     )
-    kdcache.distill(tmp_path / "cache", "convnet-4", tmp_path / "run", epochs=10)
-    result = kdcache.evaluate(tmp_path / "run", images)
-    assert min(result[key] for key in ("recall_at_1", "verification", "3_way_1_shot")) > 90
-    assert result["teacher"]["recall_at_1"] == 100
-    assert (
-        kdcache.export(tmp_path / "run", "safetensors", tmp_path / "a.safetensors")[
-            "largest_difference"
-        ]
-        == 0
-    )
+    scores = []
+    for lr in (1e-9, 0.01):
+        kdcache.distill(tmp_path / "cache", "convnet-4", tmp_path / str(lr), epochs=16, lr=lr)
+        scores.append(kdcache.evaluate(tmp_path / str(lr), val))
+    assert scores[0]["recall_at_1"] + 15 < scores[1]["recall_at_1"]
+    assert scores[0]["recall_at_1"] + 15 < scores[1]["teacher"]["recall_at_1"] < 100
+    exported = kdcache.export(tmp_path / "0.01", "safetensors", tmp_path / "a.safetensors")
+    assert exported["largest_difference"] == 0
 
 
 def test_embedding_scores_are_at_chance_for_noise():

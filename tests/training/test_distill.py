@@ -11,7 +11,6 @@ from torch import nn
 
 import kdcache
 from kdcache import KdcacheError
-from kdcache.config import DistillOptions
 from kdcache.losses.catalogue import LOSSES
 from tests import victims, zoo
 from tests.support import STUDENT, ZOO, build, files_of, make_images, start_process
@@ -26,22 +25,19 @@ def test_losses_equal_a_live_teachers_step_for_step(images, tmp_path):
         cached.append(kdcache.losses.kd(ours, theirs))
         return cached[-1]
 
-    settings = {"epochs": 3, "batch_size": 15, "lr": 0.01, "weight_decay": 0.05}
-    kdcache.distill(
-        tmp_path / "cache", student, tmp_path / "run", loss=[recorded_kd], device="cpu", **settings
-    )
-    options, dataset = DistillOptions(**settings), kdcache.CachedDataset(tmp_path / "cache", 15)
-    optimizer = make_optimizer(twin, options)
-    for step, batch in enumerate(batch for _ in range(3) for batch in dataset):
+    settings = {"epochs": 3, "batch_size": 15, "lr": 0.01, "weight_decay": 0, "optimizer": "adamw"}
+    settings |= {"schedule": "constant", "warmup": 0, "device": "cpu"}
+    kdcache.distill(tmp_path / "cache", student, tmp_path / "run", loss=[recorded_kd], **settings)
+    dataset = kdcache.CachedDataset(tmp_path / "cache", 15)
+    optimizer = torch.optim.Adam(twin.parameters(), 0.01)
+    for batch in (batch for _ in range(3) for batch in dataset):
         with torch.no_grad():
             targets = teacher(batch.images)
         live.append(kdcache.losses.kd(twin(batch.images), targets))
         live[-1].backward()
-        for group in optimizer.param_groups:
-            group["lr"] = learning_rate(options, (step + 0.5) / 18)
         optimizer.step()
         optimizer.zero_grad()
-    torch.testing.assert_close(torch.stack(cached), torch.stack(live), rtol=1e-3, atol=0)
+    torch.testing.assert_close(torch.stack(cached[-18:]), torch.stack(live), rtol=1e-3, atol=0)
 
 
 def test_unlabelled_images_teach_after_the_teacher_is_deleted(images, tmp_path, capsys):
@@ -51,7 +47,7 @@ def test_unlabelled_images_teach_after_the_teacher_is_deleted(images, tmp_path, 
     build(flat, tmp_path / "cache", f"{code}:teacher", teacher_classes=tmp_path / "names.txt")
     code.unlink()
     run = kdcache.distill(tmp_path / "cache", "convnet-4", tmp_path / "run", val=images, epochs=40)
-    assert run["losses"] == ["kd=0.5"] and run["top1"] == 100
+    assert run["losses"][0] == "kd=0.5" and run["top1"] == 100
     assert "drops ce" in capsys.readouterr().err
     names = {
         "run.json",
@@ -60,27 +56,42 @@ def test_unlabelled_images_teach_after_the_teacher_is_deleted(images, tmp_path, 
         "curves.svg",
         "last.safetensors",
         "best.safetensors",
+        "last-projection.safetensors",
+        "best-projection.safetensors",
+        "training-samples.safetensors",
     }
     assert {path.name for path in (tmp_path / "run").iterdir()} == names
 
 
 @pytest.mark.parametrize("name", [*LOSSES, f"{ZOO}:absolute_error"])
-def test_every_loss_trains(cache, tmp_path, name):
-    run = kdcache.distill(cache, "resnet8", tmp_path / "run", loss=name, epochs=5, batch_size=30)
-    [first], [last] = (run["epochs"][i]["terms"].values() for i in (0, -1))
-    assert last < first
-    assert (
-        load_file(tmp_path / "run/last.safetensors").keys()
-        == kdcache.load_student(tmp_path / "run").state_dict().keys()
+def test_every_loss_moves_the_student_towards_its_target(stripes, tmp_path, name):
+    """An adaptor, or BatchNorm's statistics, can lower a loss with the student standing still."""
+    options = {"loss": name, "epochs": 4, "batch_size": 30, "weight_decay": 0, "optimizer": "adamw"}
+    runs = [
+        kdcache.distill(stripes / "cache", "convnet-4", tmp_path / str(lr), lr=lr, **options)
+        for lr in (1e-9, 0.01)
+    ]
+    still, moved = (kdcache.load_student(run["run"]).block1[0].weight for run in runs)
+    assert (moved - still).norm() > 0.05 * still.norm()
+    assert runs[1]["epochs"][-1]["loss"] < 0.98 * runs[0]["epochs"][-1]["loss"]
+
+
+def test_a_student_learns_from_the_teacher_alone_what_it_could_not_guess(stripes, tmp_path):
+    untrained, taught = (
+        kdcache.distill(
+            stripes / "cache", "convnet-4", tmp_path / str(lr), loss="kd", lr=lr, epochs=16
+        )
+        for lr in (1e-9, 0.01)
     )
+    assert untrained["top1"] < 45 and 70 < taught["top1"] < 100
 
 
 @pytest.mark.parametrize(
     ("recipe", "expected"),
     [
-        ("features", "ce=0.7 kd=0.3 feature_mse@layer2:relu#1=0.25 feature_mse@layer3:relu#2=0.25"),
-        ("face", "kd=0.4 rkd@penultimate:penultimate=15"),
-        ("few-shot", "ce=0.3 rkd@penultimate:penultimate=10 sp@layer3:relu#2=450"),
+        ("features", "ce kd feature_mse@layer2:relu#1 feature_mse@layer3:relu#2"),
+        ("face", "kd rkd@penultimate:penultimate"),
+        ("few-shot", "ce rkd@penultimate:penultimate sp@layer3:relu#2"),
     ],
 )
 def test_a_recipe_equals_the_options_that_it_prints(images, tmp_path, recipe, expected):
@@ -89,7 +100,7 @@ def test_a_recipe_equals_the_options_that_it_prints(images, tmp_path, recipe, ex
     build(images, tmp_path / "cache", teacher, views=1, recipe=recipe)
     options = {"epochs": 1, "batch_size": 32, "device": "cpu"}
     run = kdcache.distill(tmp_path / "cache", "resnet8", tmp_path / "recipe", **options)
-    assert run["losses"] == expected.split()
+    assert [loss.rpartition("=")[0] for loss in run["losses"]] == expected.split()
     spelled = kdcache.distill(
         tmp_path / "cache", "resnet8", tmp_path / "spelled", loss=run["losses"], **options
     )
@@ -100,7 +111,7 @@ def test_a_reduced_form_gives_the_loss_that_its_map_gives(images, tmp_path):
     terms = []
     for name, features in (("maps", ["body"]), ("reduced", ["body:attention", "body:pooled"])):
         build(images, tmp_path / name, views=1, feature=features, feature_encoding="fp32")
-        losses = ["at@layer2:body", "rkd@layer3:body"]
+        losses = ["at@layer2:body=100", "rkd@layer3:body=1"]
         run = kdcache.distill(
             tmp_path / name, "resnet8", tmp_path / f"{name}-run", loss=losses, epochs=1
         )
@@ -152,7 +163,7 @@ def test_accumulated_batches_equal_one_large_batch(cache, tmp_path):
 
 def test_a_last_batch_of_one_and_bfloat16_work(cache, tmp_path):
     options = {"batch_size": 89, "epochs": 1, "precision": "bf16", "loss": ["kd", "cosine"]}
-    run = kdcache.distill(cache, "torchvision:resnet18", tmp_path / "run", **options)
+    run = kdcache.distill(cache, zoo.with_batch_norm, tmp_path / "run", **options)
     assert run["epochs"][0]["samples"] == 90
 
 

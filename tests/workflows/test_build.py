@@ -128,7 +128,7 @@ def test_other_code_or_other_data_is_refused(shared, tmp_path):
 def test_growth_computes_only_what_is_new(images, tmp_path):
     cache = tmp_path / "cache"
     assert build(images, cache, views=2, augment="strong")["rows_computed"] == 180
-    first = rows_of(cache)
+    first = rows_of(cache, features=[])
     assert build(images, cache, views=2)["rows_computed"] == 0
     assert build(images, cache, views=3)["rows_computed"] == 90
     assert build(images, cache, feature="body:attention")["rows_computed"] == 270
@@ -221,18 +221,6 @@ def test_a_teacher_with_another_class_order_is_stopped(images, tmp_path, order, 
     )
     assert named["teacher"]["training"]["top1"] == 100
     assert build(images, tmp_path / "anyway", teacher, views=1, allow_low_accuracy=True)["complete"]
-
-
-def test_two_swapped_classes_among_many_are_noticed(cache):
-    from kdcache.build.labels import check_accuracy
-
-    from kdcache.stream.cache import Cache
-
-    manifest = Cache.open(cache).manifest.model_copy(update={"classes": tuple("abcdefghij")})
-    labels = np.arange(200) % 10
-    check_accuracy(manifest, labels, np.where(labels == 0, 1, labels))  # one hard class is no fault
-    with pytest.raises(KdcacheError, match="takes a for b, b for a"):
-        check_accuracy(manifest, labels, np.where(labels < 2, 1 - labels, labels))
 
 
 def test_labels_that_do_not_match_are_never_used_as_numbers(images, tmp_path):

@@ -13,9 +13,10 @@ from safetensors import safe_open
 import kdcache
 from kdcache import KdcacheError
 from kdcache.inputs.batch import Batch
+from kdcache.report import terminal
 from kdcache.report.spreadsheet import to_csv
 from kdcache.tasks import get_task
-from tests.support import CLASSES, STUDENT, build, files_of, make_images
+from tests.support import CLASSES, STRIPES, STUDENT, build, files_of, make_images
 
 
 @pytest.fixture(scope="module")
@@ -36,21 +37,32 @@ def test_classification_scores_have_their_stated_values():
     task = get_task("classification")
     scores = task.score([task.observe(probabilities.log(), batch)], "ab")
     assert scores["top1"] == pytest.approx(200 / 3)
+    assert scores["balanced_accuracy"] == pytest.approx(75)
     assert scores["calibration_error"] == pytest.approx(100 * (0.8 + 0.3) / 3)
     assert [(row["samples"], row["recall"]) for row in scores["by_class"]] == [(1, 100), (2, 50)]
 
 
-def test_evaluate_sets_the_student_beside_its_teacher(home, tmp_path):
-    kdcache.train("convnet-4", home / "data", tmp_path / "alone", epochs=12, batch_size=16)
-    result = kdcache.evaluate(home / "run", home / "data", baseline=tmp_path / "alone")
-    assert (result["samples"], result["top1"], result["agreement"], result["teacher"]["top1"]) == (
-        30,
-        100,
-        100,
-        100,
+def test_evaluate_sets_the_student_beside_its_teacher(stripes, tmp_path):
+    data, options = stripes / "data", {"epochs": 3, "lr": 0.01}
+    kdcache.distill(stripes / "cache", "convnet-2", tmp_path / "run", **options)
+    alone = kdcache.train("convnet-2", data, tmp_path / "alone", **options)
+    result = kdcache.evaluate(tmp_path / "run", data, baseline=tmp_path / "alone")
+    ours, theirs = (
+        np.array([row["class"] for row in kdcache.predict(run, data / "val")["predictions"]])
+        for run in (tmp_path / "run", stripes / "teacher")
     )
-    assert "no better than the student alone" in result["notes"][0]
-    assert "top1" not in kdcache.evaluate(home / "run", home / "data/train")["teacher"]
+    truth = np.repeat(STRIPES, 50)
+    expected = [100 * (a == b).mean() for a, b in ((ours, truth), (theirs, truth), (ours, theirs))]
+    assert [result["top1"], result["teacher"]["top1"], result["agreement"]] == pytest.approx(
+        expected
+    )
+    assert max(expected) < 100 and expected[0] < expected[1] and not result["notes"]
+    assert result["baseline"]["top1"] == alone["top1"]
+    assert result["teacher"].keys() >= {"top5", "balanced_accuracy", "calibration_error"}
+    assert terminal.evaluate(result).count("slanted") == 1
+    assert "top1" not in kdcache.evaluate(tmp_path / "run", data / "train")["teacher"]
+    better = kdcache.evaluate(tmp_path / "run", data, baseline=stripes / "teacher")
+    assert "no better than the student alone" in better["notes"][0]
 
 
 def test_predict_names_the_class(home):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from kdcache.config import FitOptions, InputOptions
 from kdcache.errors import KdcacheError
@@ -14,6 +15,7 @@ from kdcache.inputs.source import Source
 from kdcache.models import hubs
 from kdcache.models.loading import choose_preprocessing, load_student, load_teacher
 from kdcache.models.model import Model
+from kdcache.models.placement import evaluating
 from kdcache.specs import Canvas, Preprocessing, Views
 
 Scale = tuple[tuple[float, ...], tuple[float, ...]]
@@ -53,6 +55,9 @@ def for_teacher(
             f"would give wrong targets in silence. Pass {' and '.join(needed)}, as it was trained."
         )
     fraction = stored.crop_fraction if stored else _crop_fraction(model, wanted)
+    if len(scale[0]) == 1 and not model.input_channels and shape()[0] == 3:
+        # One value serves every channel, and must not turn colours grey for a model that takes them.
+        scale = (scale[0] * 3, scale[1] * 3) if _takes_colour(model, size) else scale
     is_bgr = bool(known and known.bgr)
     return Prepared(model, choose_preprocessing(model, size, scale, fraction, is_bgr))
 
@@ -101,7 +106,7 @@ def for_specimen(wanted: Wanted, weights: str | None, options: InputOptions) -> 
     if weights:
         model = load_teacher(spec, wanted.kind, None, lambda: _EXAMPLE_SHAPE, size, weights)
     else:  # untrained, so that nothing is downloaded
-        classes = None if hubs.is_hub_name(spec) else _EXAMPLE_CLASSES
+        classes = None if hubs.is_hub_name(str(spec)) else _EXAMPLE_CLASSES
         model = load_student(spec, wanted.kind, classes, lambda: _EXAMPLE_SHAPE, size)
     known = model.preprocessing
     size = size or (known.size if known else model.architecture.size) or (_USUAL_SIDE, _USUAL_SIDE)
@@ -145,6 +150,16 @@ def _load(
             "--image-size N and --normalize MEAN/STD, as it was trained."
         )
     return model
+
+
+def _takes_colour(model: Model, size: tuple[int, int]) -> bool:
+    like = next(model.module.parameters(), torch.zeros(()))
+    try:
+        with evaluating(model.module):
+            model.module(like.new_zeros(2, 3, *size))
+    except Exception:  # the model's code can raise anything
+        return False
+    return True
 
 
 def _is_placed(wanted: Wanted) -> bool:
