@@ -1,4 +1,4 @@
-"""The keywords of the Python calls, for editors. scripts/write_keywords.py writes this file."""
+"""The Python calls' keywords, for editors. Written by scripts/write_keywords.py."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict

@@ -20,7 +20,7 @@ COMMANDS = (
     "Predict",
     "Export",
 )
-HEADER = '''"""The keywords of the Python calls, for editors. scripts/write_keywords.py writes this file."""
+HEADER = '''"""The Python calls' keywords, for editors. Written by scripts/write_keywords.py."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict

@@ -93,7 +93,7 @@ def retinanet(num_classes, size=12):
 
 
 def retinanet_of_boxes(num_classes):
-    """Its anchors and its reach fit the boxes of the tests' scenes, and its head starts learning."""
+    """Its anchors and its reach fit the tests' boxes, and its head starts learning."""
     trunk = nn.Sequential(*(Conv2dNormActivation(width, 16, 5, 2) for width in (3, 16)))
     trunk.out_channels = 16
     head = RetinaNetHead(16, 1, num_classes, norm_layer=nn.BatchNorm2d)

@@ -98,7 +98,7 @@ def some_answers(request: Request, teacher: Teacher, output: str) -> tuple[Array
 
 
 def check_each_teacher(request: Request, panel: Panel) -> None:
-    """The mean can hide one teacher's wrong order. Without labels, the first one's answers serve."""
+    """The mean can hide one teacher's wrong order. Without labels, the first's answers serve."""
     spec, task, first = panel.spec, panel.task, list[Evidence]()
     for number, teacher in enumerate(panel.teachers):
         judge = task.judge(teacher.layers)

@@ -124,8 +124,9 @@ def settle_order(
     hits = [int((predicted == truth)[differs].sum()) for truth in (labels, as_other)]
     if max(hits) < 2 * min(hits) + 3:
         raise KdcacheError(
-            f"The classes of {teacher} may be in the order of text (0, 1, 10, 11, 2) or of numbers, "
-            "and its answers do not show which. List them in its order with --teacher-classes FILE."
+            f"The classes of {teacher} may be in the order of text (0, 1, 10, 11, 2) or of "
+            "numbers, and its answers do not show which. List them in its order with "
+            "--teacher-classes FILE."
         )
     return data if hits[0] > hits[1] else other
 
@@ -133,7 +134,7 @@ def settle_order(
 def arrange(
     found: Sequence[Names], data: Sequence[str], is_subset: bool, teachers: Sequence[str]
 ) -> tuple[Sequence[str], Sequence[int], list[tuple[int, ...] | None]]:
-    """The stored logits' names, the logit of each of the data's classes, and each teacher's order."""
+    """The stored logits' names, the logit of each of the data's classes, and teachers' orders."""
     matches = [[match or 0 for match in names.matched] for names in found]
     if is_subset:
         if any(len(set(row)) != len(data) or min(row) < 0 for row in matches):

@@ -108,7 +108,8 @@ def _check_room(forecast: Forecast, most: int | None) -> None:
     )
     if most is not None and size > most:
         raise KdcacheError(
-            f"The cache would take {format_bytes(size)}, over --max-bytes {format_bytes(most)}. {_SMALLER}"
+            f"The cache would take {format_bytes(size)}, over --max-bytes {format_bytes(most)}. "
+            f"{_SMALLER}"
         )
     if free is not None and needed > free:
         raise KdcacheError(

@@ -55,8 +55,8 @@ def check_trained_for(teacher: Teacher) -> None:
     if stated in _LABELS and wanted in _LABELS and stated != wanted:
         raise KdcacheError(
             f"{teacher.name} was trained on {_LABELS[stated]}, and {teacher.task.name} has "
-            f"{_LABELS[wanted]}. Give its own --task (multi-label or regression, for those), or fit "
-            "a new head with --head probe."
+            f"{_LABELS[wanted]}. Give its own --task (multi-label or regression, for those), or "
+            "fit a new head with --head probe."
         )
 
 
@@ -114,13 +114,14 @@ def check_repeats(
     for name, values in first.items():
         if _difference(values, again[name]) > _REPEATS_WITHIN:
             raise KdcacheError(
-                f"{teacher.name} gives other {name} each time for the same input, even in eval mode. "
-                "Look for dropout or noise that ignores self.training."
+                f"{teacher.name} gives other {name} each time for the same input, even in eval "
+                "mode. Look for dropout or noise that ignores self.training."
             )
         if _difference(values[:1], other[name][:1]) > _ALONE_WITHIN:
             raise KdcacheError(
-                f"The {name} that {teacher.name} gives for a sample depend on the rest of its batch. "
-                "Look for BatchNorm without running statistics, or attention across the batch axis."
+                f"The {name} that {teacher.name} gives for a sample depend on the rest of its "
+                "batch. Look for BatchNorm without running statistics, or attention across the "
+                "batch axis."
             )
 
 

@@ -42,8 +42,9 @@ def named_teachers(teacher: Any, options: Mapping[str, Any]) -> list[Named]:
     weights = shared.pop("weights", ()) or [None] * len(listed)
     if not listed or len(weights) != len(listed):
         raise KdcacheError(
-            f"There are {len(listed)} --teacher and {len(weights)} --weights. Give one file for each "
-            "teacher, in the same order, or describe each in a [[teacher]] table of a --config file."
+            f"There are {len(listed)} --teacher and {len(weights)} --weights. Give one file for "
+            "each teacher, in the same order, or describe each in a [[teacher]] table of a "
+            "--config file."
         )
     named = []
     for item, file in zip(listed, weights, strict=True):
@@ -113,7 +114,8 @@ class Panel:
         """The teachers of a cache whose spec is settled."""
         if len(named) != len(spec.teachers):
             raise KdcacheError(
-                f"{home} has {len(spec.teachers)} teachers. Give each as --teacher, in the same order."
+                f"{home} has {len(spec.teachers)} teachers. Give each as --teacher, in the same "
+                "order."
             )
         teachers = [
             load(

@@ -194,8 +194,8 @@ def _read_logits(
             return []
         elif options.logits or task.labels_are_placed or not (options.feature or options.recipe):
             raise KdcacheError(
-                f"{teacher.name} gives no {task.name} logits. Pass --head probe to fit some to your "
-                "labels, or check --task: embedding needs none."
+                f"{teacher.name} gives no {task.name} logits. Pass --head probe to fit some to "
+                "your labels, or check --task: embedding needs none."
             )
         else:
             return []
@@ -242,8 +242,9 @@ def _read_teacher(
     gives = gives or outputs.find_gives(teacher, output, real)
     if is_binary and not (names.names or gives == "probabilities" or request.options.task):
         raise KdcacheError(
-            f"{teacher.name} gives one value, which may be a sigmoid's logit or a quantity. Name its "
-            "two classes with --teacher-classes FILE, the negative one first, or pass --task regression."
+            f"{teacher.name} gives one value, which may be a sigmoid's logit or a quantity. Name "
+            "its two classes with --teacher-classes FILE, the negative one first, or pass --task "
+            "regression."
         )
     return _Reading(output, gives, names)
 

@@ -34,8 +34,8 @@ def check_values(rows: Rows, plan: Plan, source: Source) -> None:
             sample = source.name_of(plan.table.keys[rows.samples[bad[0]]])
             raise KdcacheError(
                 f"The teacher gave a non-finite value (NaN or infinity) in {name} for {sample}. "
-                "Check its weights and --normalize, and --teacher-gives logits if its output is not "
-                "always between 0 and 1. On a GPU, try --precision fp32."
+                "Check its weights and --normalize, and --teacher-gives logits if its output is "
+                "not always between 0 and 1. On a GPU, try --precision fp32."
             )
         halves = [part.numpy() for part in rows.arrays[name].values() if part.element_size() == 2]
         # An overflowed float16 has all its exponent bits set; testing that is faster than isinf.

@@ -31,7 +31,7 @@ def tidy_names(names: Sequence[str]) -> list[str] | None:
 
 
 def spoken(name: str) -> str:
-    """A class as a sentence would have it: 'n02085620-Chihuahua' and 'n02085620' are 'Chihuahua'."""
+    """A class as a sentence has it: 'n02085620-Chihuahua' and 'n02085620' are 'Chihuahua'."""
     if re.fullmatch(r"n\d{8}", name):
         name = next((known for known in imagenet_names() if known.startswith(name)), name)
     return re.sub(r"^n\d{8}[ _-]", "", name).partition(",")[0].replace("_", " ")

@@ -32,7 +32,7 @@ class Layouts:
         return Layout(kind="hwc" if is_last else "chw")
 
     def _cube_is_channels_last(self, cube: Tensor, maker: nn.Module | None) -> bool:
-        """Three equal sides say nothing, so ask its maker, or the earlier maps that it came from."""
+        """Three equal sides say nothing, so ask its maker, or the earlier maps it came from."""
         readings = {False: cube, True: cube.permute(0, 3, 1, 2)}
         if isinstance(maker, nn.Linear) or type(maker) is nn.LayerNorm:
             is_last = True

@@ -95,7 +95,8 @@ def cache_facts(result: Result) -> list[tuple[str, str]]:
         facts.append(
             (
                 "Validation",
-                f"{scores(teacher['validation'])} ({teacher['validation']['samples']:,} samples{repeated})",
+                f"{scores(teacher['validation'])} ({teacher['validation']['samples']:,} "
+                f"samples{repeated})",
             )
         )
     return facts

@@ -74,7 +74,7 @@ class Int8(Encoding):
 
 
 class StandardInt8(Encoding):
-    """int8 after each channel of a row is standardised, so that outlying ones cost the rest nothing."""
+    """int8 after each channel of a row is standardised, so outliers cost the rest nothing."""
 
     def encode(self, rows: Tensor) -> Parts:
         spread, centre = torch.std_mean(rows, 1, correction=0, keepdim=True)

@@ -81,7 +81,8 @@ def _unseen(scanned: Scanned, trained: Trained) -> Scanned:
         return scanned
     first = source.name_of(scanned.samples.keys[int(seen.argmax())])
     say(
-        f"{seen.sum():,} {source.unit} of {source} are also trained on, such as {first}. Scores leave them out."
+        f"{seen.sum():,} {source.unit} of {source} are also trained on, such as {first}. Scores "
+        "leave them out."
     )
     return replace(scanned.subset(~seen), left_out=int(seen.sum()))
 

@@ -59,8 +59,8 @@ def read_spec(folder: Path) -> RunSpec:
         return RunSpec.read(json.loads((folder / CONFIG).read_bytes()))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise KdcacheError(
-            f"{folder / CONFIG} cannot be read ({reason(error)}). Restore it from a copy, or choose "
-            "another --out."
+            f"{folder / CONFIG} cannot be read ({reason(error)}). Restore it from a copy, or "
+            "choose another --out."
         ) from None
 
 

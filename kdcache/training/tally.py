@@ -1,4 +1,4 @@
-"""The sum of each loss over an epoch, kept on the device, and a watch for ones that are not finite."""
+"""Each loss's sum over an epoch, kept on the device, and a watch for non-finite ones."""
 
 import torch
 from torch import Tensor

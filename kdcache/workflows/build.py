@@ -30,8 +30,8 @@ def build_cache(
 ) -> BuildResult | Forecast:
     """Run `teacher` on views of `data`, and store its outputs in `out`.
 
-    Called again on the same `out`, it computes only what is missing, new or damaged, and each option
-    that is left out keeps its value. A list of teachers is an ensemble.
+    Called again on the same `out`, it computes only what is missing, new or damaged, and each
+    option that is left out keeps its value. A list of teachers is an ensemble.
     """
     started, given, files = (
         time.perf_counter(),
@@ -73,7 +73,7 @@ def build_cache(
 def _prepare(
     request: Request, placement: Placement, teachers: ExitStack
 ) -> tuple[Panel, Plan, Scanned | None]:
-    """The validation data is checked now, so that a fault in it does not wait for the build's end."""
+    """Checks the validation data now, so that a fault in it does not wait for the build's end."""
     panel, features = resolve(request, placement, teachers)
     spec, task, samples, files = panel.spec, request.task, request.samples, request.files
     named = held_out.named_source(request.val, spec.val, files, task, spec.reading)

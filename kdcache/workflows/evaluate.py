@@ -124,7 +124,8 @@ def _notes(result: dict[str, Any], task: Task, scanned: Scanned) -> list[str]:
     if metric not in teacher:
         return [
             *notes,
-            f"The teacher was not scored on these {unit} and labels. Give them to build-cache as --val, before distilling.",
+            f"The teacher was not scored on these {unit} and labels. Give them to build-cache as "
+            "--val, before distilling.",
         ]
     if "baseline" in result:
         return notes + weak_teacher_note(task, teacher[metric], result["baseline"][metric])

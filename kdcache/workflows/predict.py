@@ -84,7 +84,8 @@ def _free_stems(folder: Path, keys: Sequence[str], overwrite: bool) -> list[Path
     )
     if not overwrite and (taken := [x for x in stems if x.name.partition(".")[0] in existing]):
         raise KdcacheError(
-            f"{folder} already has files named {taken[0].name}. Choose another --out, or pass --overwrite."
+            f"{folder} already has files named {taken[0].name}. Choose another --out, or pass "
+            "--overwrite."
         )
     return stems
 

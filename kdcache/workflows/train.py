@@ -56,9 +56,9 @@ def _plan(
     classes, reading = samples.classes, source.settled()
     if len(classes) < task.fewest_classes or not (samples.labels >= 0).any():
         raise KdcacheError(
-            f"Training on labels needs labels of at least {task.fewest_classes} classes, and {source} "
-            f"has {len(classes) * bool((samples.labels >= 0).any())}. Label the data, or distil from "
-            "a cache, which needs no labels."
+            f"Training on labels needs labels of at least {task.fewest_classes} classes, and "
+            f"{source} has {len(classes) * bool((samples.labels >= 0).any())}. Label the data, or "
+            "distil from a cache, which needs no labels."
         )
     samples = samples.subset(samples.labels >= 0)
     label_map = {name: number for number, name in enumerate(classes)}

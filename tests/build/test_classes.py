@@ -68,7 +68,7 @@ def test_the_accuracy_is_checked_again_as_the_data_grows_or_is_relabelled(tmp_pa
     before = files_of(cache)
     for old, new in ("ax", "ba", "xb"):
         (images / old).rename(images / new)
-    with pytest.raises(KdcacheError, match="near chance|takes"):
+    with pytest.raises(KdcacheError, match=r"near chance|takes"):
         build(images, cache, Channels())
     assert files_of(cache) == before
 

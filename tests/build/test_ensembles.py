@@ -13,7 +13,7 @@ from tests.zoo import Channels
 def test_each_teacher_has_its_own_preprocessing_and_class_order(images, tmp_path):
     (tmp_path / "names.txt").write_text("\n".join(CLASSES[::-1]))
     second = {"model": Channels([2, 1, 0]), "image_size": 8, "normalize": "0.2/0.5"}
-    with pytest.raises(KdcacheError, match="near chance|takes"):
+    with pytest.raises(KdcacheError, match=r"near chance|takes"):
         build(images, tmp_path / "cache", [Channels(), second])
     second["teacher-classes"] = tmp_path / "names.txt"
     build(
@@ -64,7 +64,9 @@ def test_a_zero_shot_head_gives_clips_own_logits_from_names_alone(tmp_path):
     folder, flat = tmp_path / "clip", make_images(tmp_path / "flat", 6, labelled=False)
     save_two_towers(folder, "CLIP")
     letters().save_pretrained(folder)
-    transformers.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16).save_pretrained(folder)
+    transformers.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16).save_pretrained(
+        folder
+    )
     with pytest.raises(KdcacheError, match="--teacher-classes"):
         kdcache.build_cache(folder, flat, tmp_path / "cache", head="zero-shot")
     options = {

@@ -227,7 +227,7 @@ def test_a_detector_learns_from_its_teacher_and_a_wrong_class_order_is_stopped(t
     assert picture.shape == plain.shape and np.abs(picture - plain).max() > 100
 
     (tmp_path / "names.txt").write_text("__background__\nb\na")
-    with pytest.raises(KdcacheError, match="near chance|takes"):
+    with pytest.raises(KdcacheError, match=r"near chance|takes"):
         kdcache.build_cache(
             model, data, tmp_path / "other", teacher_classes=tmp_path / "names.txt", **options
         )
@@ -303,7 +303,7 @@ def test_a_difficult_object_is_neither_missed_nor_a_false_alarm():
 
 def test_a_segmenter_in_another_class_order_is_stopped_and_masks_are_written(tmp_path):
     data, teacher = write_masks(tmp_path / "data", 40), zoo.pixel_colours
-    with pytest.raises(KdcacheError, match="takes 1 for 2, 2 for 1|near chance"):
+    with pytest.raises(KdcacheError, match=r"takes 1 for 2, 2 for 1|near chance"):
         build(data, tmp_path / "cache", teacher((0, 2, 1)), task="segmentation", **DENSE)
     build(data, tmp_path / "cache", teacher(), task="segmentation", **DENSE)
     kdcache.inspect(tmp_path / "cache", html=tmp_path / "page.html")

@@ -16,7 +16,7 @@ FITTING = {"epochs": 20, "lr": 0.02, "batch_size": 16, "optimizer": "adamw"}
 
 
 def write_list(home, header, cells, count=160):
-    """Images of one noisy colour each, a quarter of them held out, and labels made from the colour."""
+    """Images of one noisy colour each, a quarter held out, and labels made from the colour."""
     rng, lines = np.random.default_rng(0), [f"path,{header},split"]
     for number in range(count):
         colour = rng.uniform(30, 225, 3)
@@ -59,7 +59,7 @@ def test_multi_label_end_to_end(tmp_path):
     probed = build(data, tmp_path / "probe", f"{ZOO}:backbone", head="probe", views=2, **options)
     assert probed["teacher"]["validation"]["map"] > 95
     (tmp_path / "names.txt").write_text("green\nred\nblue")
-    with pytest.raises(KdcacheError, match="takes red for green|takes green for red"):
+    with pytest.raises(KdcacheError, match=r"takes red for green|takes green for red"):
         kdcache.build_cache(
             tmp_path / "teacher",
             data,

@@ -86,7 +86,7 @@ def test_masks_are_part_of_what_a_run_and_a_teachers_score_depend_on(tmp_path):
         kdcache.distill(tmp_path / "cache", zoo.Segmenter, tmp_path / "run", epochs=3)
     for path in (train / "masks/1.png", val / "masks/15.png"):
         Image.fromarray(np.zeros((40, 60), np.uint8)).save(path)
-    with pytest.raises(KdcacheError, match="the labels changed.*the validation data changed"):
+    with pytest.raises(KdcacheError, match=r"the labels changed.*the validation data changed"):
         kdcache.distill(tmp_path / "cache", zoo.Segmenter, tmp_path / "run")
     after = build(tmp_path / "data", tmp_path / "cache", zoo.pixel_colours(), **options)
     assert after["teacher"]["validation"]["miou"] < before["teacher"]["validation"]["miou"] == 100

@@ -56,7 +56,7 @@ def for_teacher(
         )
     fraction = stored.crop_fraction if stored else _crop_fraction(model, wanted)
     if len(scale[0]) == 1 and not model.input_channels and shape()[0] == 3:
-        # One value serves every channel, and must not turn colours grey for a model that takes them.
+        # One value serves every channel, and must not make a colour model's input grey.
         scale = (scale[0] * 3, scale[1] * 3) if _takes_colour(model, size) else scale
     is_bgr = bool(known and known.bgr)
     return Prepared(model, choose_preprocessing(model, size, scale, fraction, is_bgr))

@@ -118,8 +118,9 @@ class Task(ABC):
         if classes and not has_logits and not self.is_open_set:
             widths = [self.classes_in(found) for found in self.candidates(layers.output).values()]
             raise KdcacheError(
-                f"{prepared.model.name} gives {next(iter(widths), 0)} {self.name} logits, and there "
-                f"are {classes} classes. Give its factory a num_classes parameter, or check --task."
+                f"{prepared.model.name} gives {next(iter(widths), 0)} {self.name} logits, and "
+                f"there are {classes} classes. Give its factory a num_classes parameter, or check "
+                "--task."
             )
         embedding = layers.embedding(has_logits or prepared.model.has_head)
         return Network(prepared.model.module, layers, classes * has_logits, embedding)
@@ -190,7 +191,7 @@ class Task(ABC):
         yield network.module.state_dict
 
     def probe_targets(self, batch: Batch, features: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-        """A target for each vector of `features`, (N, ..., D), and a mask of those that are known."""
+        """A target for each vector of `features`, (N, ..., D), and a mask of the known ones."""
         return batch.labels, batch.labels >= 0
 
     def probe_loss(self, targets: Tensor, classes: int) -> Callable[[Tensor, Tensor], Tensor]:
