@@ -74,6 +74,7 @@ def test_regression_on_any_scale_end_to_end(tmp_path):
         tmp_path, "price,share", lambda colour: f"{5e5 + 1e3 * colour[0]:.1f},{colour[2] / 1e5:.7f}"
     )
     guesses = {"price": 49e3, "share": 49e-5}  # the error of always answering the mean
+    fitting = FITTING | {"lr": 0.005}  # at 0.02 so short a run ends wherever its seed takes it
 
     def assert_learnt(run):
         errors = {row["value"]: row["mae"] for row in kdcache.evaluate(run, data)["by_value"]}
@@ -83,7 +84,7 @@ def test_regression_on_any_scale_end_to_end(tmp_path):
         data, tmp_path / "cache", f"{ZOO}:backbone", task="regression", head="probe", views=2
     )
     assert built["teacher"]["validation"]["mae"] < 2500
-    run = kdcache.distill(tmp_path / "cache", "convnet-4", tmp_path / "run", **FITTING)
+    run = kdcache.distill(tmp_path / "cache", "convnet-4", tmp_path / "run", **fitting)
     assert_learnt(tmp_path / "run")
     assert run["mae"] == pytest.approx(kdcache.evaluate(tmp_path / "run", data)["mae"], rel=1e-3)
     best = kdcache.evaluate(tmp_path / "run", data, checkpoint="best")["mae"]
@@ -115,7 +116,7 @@ def test_regression_on_any_scale_end_to_end(tmp_path):
     kdcache.build_cache(
         tmp_path / "run", data, tmp_path / "own", task="regression", ignore_labels=True, views=2
     )
-    kdcache.distill(tmp_path / "own", "convnet-4", tmp_path / "unlabelled", **FITTING)
+    kdcache.distill(tmp_path / "own", "convnet-4", tmp_path / "unlabelled", **fitting)
     assert_learnt(tmp_path / "unlabelled")
     ranking = kdcache.sweep(tmp_path / "cache", "convnet-2", tmp_path / "sweep", epochs=2)[
         "ranking"
