@@ -34,6 +34,8 @@ def view_picture(image: Tensor, preprocessing: Preprocessing) -> Image.Image:
 
 
 def with_heat(picture: Image.Image, heat: Tensor) -> Image.Image:
+    """From its least to its greatest value, since a LayerNorm leaves all positions nearly equal."""
+    heat = heat - heat.min()
     heat = F.interpolate(heat[None, None], picture.size[::-1], mode="bilinear")[0, 0]
     shares = (0.7 * 255 * heat / heat.max().clamp(min=1e-12)).to(torch.uint8).numpy()
     dimmed = picture.point(lambda level: 0.7 * level)

@@ -39,7 +39,11 @@ def with_boxes(
     pen, width = ImageDraw.Draw(drawn), max(1, min(drawn.size) // 200)
     for (left, top, right, bottom), number, caption in boxes:
         pen.rectangle((left, top, right, bottom), outline=colour(number), width=width)
-        corner, size = (left + width, top + width), 9 * width
+        size = 9 * width
+        # Over the box, so that a small object stays in sight, or under a small one at the top edge.
+        line = size + 2 * width
+        inside_or_under = top + width if bottom - top > 3 * line else bottom
+        corner = (left, top - line if top >= line else inside_or_under)
         if caption:
             pen.rectangle(pen.textbbox(corner, caption, font_size=size), colour(number))
             pen.text(corner, caption, "black", font_size=size)
