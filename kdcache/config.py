@@ -11,7 +11,17 @@ from pydantic import BeforeValidator, ByteSize, Field, ValidationError
 
 from kdcache.errors import KdcacheError, unknown
 from kdcache.reading import Reading
-from kdcache.specs import MAX_VIEWS, Accepts, Head, Location, Precision, Size, Spec, option
+from kdcache.specs import (
+    MAX_TEXT_LENGTH,
+    MAX_VIEWS,
+    Accepts,
+    Head,
+    Location,
+    Precision,
+    Size,
+    Spec,
+    option,
+)
 
 _UNLISTED = ("loss_options",)  # for TOML and Python only
 DEFAULT_MEMORY = 4 << 30
@@ -137,6 +147,12 @@ class DataOptions(Options, Reading):
 class InputOptions(Options):
     image_size: ImageSize | None = option(None, "The model's input size: N or HEIGHTxWIDTH.")
     normalize: Normalize | None = option(None, "The model's input scale: imagenet, none, MEAN/STD.")
+    max_length: int | None = option(
+        None,
+        "The most tokens in a text. Default: the model's own, up to 512.",
+        ge=8,
+        le=MAX_TEXT_LENGTH,
+    )
 
 
 class TeacherOptions(InputOptions):
@@ -164,8 +180,12 @@ class BuildOptions(JobOptions, TeacherOptions):
         None, "Views of each sample. Default: 4 to 17, more for fewer samples.", ge=1, le=MAX_VIEWS
     )
     augment: str | None = option(None, _AUGMENT)
-    feature: Names = option((), "Also cache LAYER[:map|attention|pooled]. Repeatable.")
-    logits: str | None = option(None, "fp32, fp16 (default), int8, topK such as top32, or none.")
+    feature: Names = option((), "Also cache LAYER[:map|attention|pooled|distribution]. Repeatable.")
+    logits: str | None = option(
+        None,
+        "fp32, fp16 (default), int8, topK such as top32, or none. For language models: "
+        "sampleK (default: sample24) or topK.",
+    )
     feature_encoding: Literal["fp32", "fp16", "int8"] | None = option(
         None, "Default: int8 for maps, fp16 for the other forms."
     )
@@ -184,7 +204,9 @@ class BuildOptions(JobOptions, TeacherOptions):
 
 
 class FitOptions(JobOptions):
-    epochs: Count | None = option(None, "Default: 20 to 100, more for fewer samples.")
+    epochs: Count | None = option(
+        None, "Default: 20 to 100, or 3 to 10 for text; more for less data."
+    )
     lr: Positive | None = option(None, "Peak learning rate. Default: found in short races.")
     optimizer: Optimizer | None = option(
         None, "SGD has Nesterov momentum 0.9. Default: muon where it is cheap, else adamw."
@@ -198,6 +220,7 @@ class FitOptions(JobOptions):
     balance: bool = option(False, "Train as if every class were equally common.")
     pretrained: bool = option(False, "Start from the model's published weights.")
     weights: File | None = option(None, "Start from the weights in this file.")
+    student_layers: Count | None = option(None, "Keep this many layers of a pretrained text model.")
     freeze: Names = option((), "A layer to leave as it is, BatchNorm statistics too. Repeatable.")
     fraction: float = option(1.0, "Train on this share of the samples.", gt=0, le=1)
     holdout: bool = option(False, "Validate on a fixed tenth of the samples, not trained on.")
@@ -270,8 +293,9 @@ class PredictOptions(RunOptions):
 
 class ExportOptions(RunOptions):
     quantize: Literal["int8"] | None = option(None, "Quantise an ONNX export.")
+    margin: float = option(1.0, "The most points that --quantize may lose. Default: 1.", ge=0)
     from_cache: File | None = option(None, "The cache to calibrate on. Default: the run's.")
-    overwrite: bool = option(False, "Replace the file that is at --out.")
+    overwrite: bool = option(False, "Replace what is at --out.")
 
 
 def by_option(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:

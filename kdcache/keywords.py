@@ -34,6 +34,7 @@ class BuildKeywords(TypedDict, total=False):
     logits: str | None
     mask_255: Literal["ignore", "class"] | None
     max_bytes: int | str | None
+    max_length: int | None
     memory: int | str | None
     missing_annotations: Literal["unlabelled", "empty"] | None
     normalize: str | tuple[Sequence[float], Sequence[float]] | None
@@ -49,6 +50,7 @@ class BuildKeywords(TypedDict, total=False):
     teacher_classes: Location | None
     teacher_gives: Literal["logits", "probabilities"] | None
     teacher_output: str | None
+    text_column: str | Sequence[str] | None
     views: int | None
     weights: Location | Sequence[Location] | None
 
@@ -72,6 +74,7 @@ class TrainKeywords(TypedDict, total=False):
     labels_as: Literal["tidied", "written"] | None
     lr: float | None
     mask_255: Literal["ignore", "class"] | None
+    max_length: int | None
     memory: int | str | None
     missing_annotations: Literal["unlabelled", "empty"] | None
     normalize: str | tuple[Sequence[float], Sequence[float]] | None
@@ -85,8 +88,10 @@ class TrainKeywords(TypedDict, total=False):
     seed: int | None
     skip_unreadable: bool | None
     split_column: str | None
+    student_layers: int | None
     task: str | None
     tensorboard: bool | None
+    text_column: str | Sequence[str] | None
     warmup: float | None
     weight_decay: float | None
     weights: Location | None
@@ -116,6 +121,7 @@ class DistillKeywords(TypedDict, total=False):
     losses: LossArgument | Sequence[LossArgument] | None
     lr: float | None
     mask_255: Literal["ignore", "class"] | None
+    max_length: int | None
     memory: int | str | None
     missing_annotations: Literal["unlabelled", "empty"] | None
     normalize: str | tuple[Sequence[float], Sequence[float]] | None
@@ -131,9 +137,11 @@ class DistillKeywords(TypedDict, total=False):
     seed: int | None
     skip_unreadable: bool | None
     split_column: str | None
+    student_layers: int | None
     task: str | None
     temperature: float | None
     tensorboard: bool | None
+    text_column: str | Sequence[str] | None
     warmup: float | None
     weight_decay: float | None
     weights: Location | None
@@ -163,6 +171,7 @@ class SweepKeywords(TypedDict, total=False):
     losses: LossArgument | Sequence[LossArgument] | None
     lr: float | None
     mask_255: Literal["ignore", "class"] | None
+    max_length: int | None
     memory: int | str | None
     missing_annotations: Literal["unlabelled", "empty"] | None
     mix: str | Sequence[str] | None
@@ -181,9 +190,11 @@ class SweepKeywords(TypedDict, total=False):
     seeds: int | str | Sequence[int] | None
     skip_unreadable: bool | None
     split_column: str | None
+    student_layers: int | None
     task: str | None
     temperature: float | str | Sequence[float] | None
     tensorboard: bool | None
+    text_column: str | Sequence[str] | None
     warmup: float | None
     weight_decay: float | None
     weights: Location | None
@@ -206,6 +217,7 @@ class LayersKeywords(TypedDict, total=False):
     config: Location | None
     device: str | Device | None
     image_size: int | str | tuple[int, int] | None
+    max_length: int | None
     normalize: str | tuple[Sequence[float], Sequence[float]] | None
     task: str | None
     weights: Location | None
@@ -228,6 +240,7 @@ class EvaluateKeywords(TypedDict, total=False):
     projection: bool | None
     skip_unreadable: bool | None
     split_column: str | None
+    text_column: str | Sequence[str] | None
 
 
 class PredictKeywords(TypedDict, total=False):
@@ -247,6 +260,7 @@ class ExportKeywords(TypedDict, total=False):
     checkpoint: Literal["last", "best"] | None
     device: str | Device | None
     from_cache: Location | None
+    margin: float | None
     memory: int | str | None
     overwrite: bool | None
     projection: bool | None

@@ -7,7 +7,8 @@ from pydantic import AfterValidator, BeforeValidator
 from kdcache.specs import Accepts, Spec, option
 
 # What a task's labels are: one class, several classes or numbers for each sample, or placed in it.
-LabelKind = Literal["class", "classes", "numbers", "masks", "boxes"]
+# For text also a score for a pair of samples, or each token's successor.
+LabelKind = Literal["class", "classes", "numbers", "masks", "boxes", "pairs", "tokens"]
 
 FULL_RANGE = (0, 65535)
 NO_COLUMN = "none"
@@ -29,6 +30,7 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+Columns = Annotated[tuple[str, ...], BeforeValidator(_as_list), Accepts("str | Sequence[str]")]
 PixelRange = Annotated[
     tuple[int, int],
     BeforeValidator(_parse_range),
@@ -42,9 +44,10 @@ class Reading(Spec):
         None, "LOW,HIGH: the values of 16-bit images that are black and white."
     )
     path_column: str | None = option(None, "The column of a list that names or holds the images.")
-    label_column: Annotated[
-        tuple[str, ...], BeforeValidator(_as_list), Accepts("str | Sequence[str]")
-    ] = option((), "The column of a list that holds the labels, or none. Repeatable.")
+    text_column: Columns = option((), "The column that holds the texts. Twice for pairs.")
+    label_column: Columns = option(
+        (), "The column of a list that holds the labels, or none. Repeatable."
+    )
     split_column: str | None = option(None, "The column of a list that names the split, or none.")
     labels_as: Literal["tidied", "written"] | None = option(
         None,

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 MAX_IMAGE_SIDE = 4096
+MAX_TEXT_LENGTH = 1 << 15
 MAX_VIEWS = 10_000
 UNLABELLED = -1
 IGNORED_PIXEL = 255
@@ -20,8 +21,10 @@ Location = str | os.PathLike[str]
 Head = Literal["teacher", "probe", "subset", "zero-shot"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 PresetName = Literal["none", "shift", "shift-flip", "crop", "imagenet", "strong"]
-ModelKind = Literal["classifier", "segmenter", "detector"]
-Form = Literal["map", "attention", "pooled"]
+ModelKind = Literal[
+    "classifier", "segmenter", "detector", "text classifier", "text encoder", "language model"
+]
+Form = Literal["map", "attention", "pooled", "distribution"]
 
 
 class Spec(BaseModel):
@@ -105,6 +108,53 @@ class Views(Spec):
     canvas: Canvas
     renderer: int
 
+    @property
+    def channels(self) -> Literal[1, 3]:
+        return self.canvas.channels
+
+
+class Dense(Spec):
+    width: int = Field(ge=1, le=1 << 16)
+    bias: bool = True
+    tanh: bool = False
+
+
+class Pooling(Spec):
+    """How an encoder's tokens become one vector."""
+
+    mode: Literal["mean", "cls", "max", "lasttoken"]
+    dense: tuple[Dense, ...] = ()
+    normalize: bool
+    width: int
+
+
+class Tokenizing(Spec):
+    """How a text becomes a model's input."""
+
+    fingerprint: str  # equal for tokenizers that give the same ids
+    vocabulary: int  # without a last token that only pads
+    max_length: int = Field(ge=1, le=MAX_TEXT_LENGTH)
+    limit: int  # the most that the model could take
+    pooling: Pooling | None = None
+    files: str = Field("", repr=False)  # the tokenizer's, as JSON, through zlib and base64
+
+    @property
+    def as_options(self) -> dict[str, object]:
+        return {"--max-length": self.max_length, "the tokenizer": self.fingerprint}
+
+
+class TextViews(Spec):
+    """A text has one view: itself."""
+
+    augment: Literal["none"] = "none"
+
+    @property
+    def channels(self) -> Literal[1]:
+        return 1
+
+
+AnyPreprocessing = Preprocessing | Tokenizing
+
 
 class Witness(Spec):
     """A few values of one rendered row, to notice a renderer or a decoder that has changed."""
@@ -117,7 +167,8 @@ class Witness(Spec):
 class Layout(Spec):
     """What the axes of one sample of a layer's output mean."""
 
-    kind: Literal["vector", "chw", "hwc", "tokens"]
+    # `tokens` are an image's patches, and a `sequence` is a text's tokens, with padding after them.
+    kind: Literal["vector", "chw", "hwc", "tokens", "sequence"]
     # For tokens: the grid of patch tokens. Class and register tokens come before it.
     grid: tuple[int, int] | None = None
 

@@ -81,7 +81,7 @@ def _some_samples(
     chosen = np.zeros(len(samples), bool)
     chosen[np.random.default_rng(0).permutation(usable)[:_SAMPLES_TRIED]] = True
     device, preprocessing = teacher.placement.device, teacher.preprocessing
-    size = min(task.input.inference_batch(preprocessing, device), 32)
+    size = min(task.inference_batch(preprocessing, device), 32)
     scanned = Scanned(request.source, samples, labels).subset(chosen)
     return scanned.stream(task.input.viewer(preprocessing), size, device)
 

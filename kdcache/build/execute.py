@@ -34,9 +34,7 @@ class Executed:
 
 
 def teacher_batch_size(request: Request, panel: Panel, plan: Plan) -> int:
-    usual = min(
-        request.task.input.inference_batch(t.preprocessing, panel.device) for t in panel.teachers
-    )
+    usual = min(request.task.inference_batch(t.preprocessing, panel.device) for t in panel.teachers)
     fitting = request.options.memory // 2 // bytes_in_flight(plan.manifest)
     return request.options.batch_size or max(2, min(usual, fitting))
 

@@ -158,6 +158,8 @@ class Panel:
             return teacher.run(inputs, features, None) if features else {}
         outputs = teacher.run(inputs, features, logits.output or next(iter(teacher.candidates)))
         values, order = as_logits(outputs[LOGITS], logits.gives, self.task), self._orders[number]
+        with teacher.placement.autocast():
+            values = self.task.stored_logits(teacher.prepared, inputs, values, self.spec.logits)
         return outputs | {LOGITS: values if order is None else values.index_select(1, order)}
 
     def run(self, inputs: Sequence[Tensor], names: Collection[str]) -> dict[str, Tensor]:

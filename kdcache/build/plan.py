@@ -30,7 +30,6 @@ from kdcache.store.manifest import (
 from kdcache.store.spec import CacheSpec
 from kdcache.store.table import SampleTable
 from kdcache.stream.encodings import make_encoding
-from kdcache.training.job import default_epochs
 
 _EPOCHS_A_VIEW = 6
 _BLOCKS_WANTED, _SMALLEST_BLOCK = 16, 64
@@ -120,6 +119,7 @@ def make_plan(
             samples=len(samples),
             labelled=int((samples.labels >= 0).sum()),
             unreadable=samples.unreadable,
+            truncated=request.source.truncated,
         ),
         block_size=block_size,
         columns=previous.columns if previous else {},
@@ -143,7 +143,9 @@ def _views(request: Request, viewer: Viewer) -> int:
             say("Without augmentation every view is the same, so the cache has one.")
         return 1
     if previous is None:
-        return asked or math.ceil(default_epochs(len(request.samples)) / _EPOCHS_A_VIEW)
+        return asked or math.ceil(
+            request.task.input.default_epochs(len(request.samples)) / _EPOCHS_A_VIEW
+        )
     return max(asked or previous.planned.views, previous.ready.views if previous.ready else 1)
 
 
@@ -191,7 +193,8 @@ def _feature(
     if stored and asked in (None, stored.encoding.removesuffix("z")):
         encoding = stored.encoding
     else:
-        encoding = asked or ("int8" if is_map and layer.layout.kind != "vector" else "fp16")
+        is_picture = is_map and layer.layout.kind not in ("vector", "sequence")
+        encoding = asked or ("int8" if is_picture else "fp16")
         if encoding == "int8" and is_map and layer.layout.kind == "tokens":
             encoding = "int8z"
     axis = layer.layout.channel_axis if is_map else -1

@@ -51,7 +51,13 @@ class Request:
                 f"--task {previous.spec.task} with {len(previous.spec.teachers)} --teacher in the "
                 f"cache, {task.name} with {len(named)} now",
             )
-        source = task.input.open(data, task.labels, options.reading)
+        task.input.check_options(options)
+        source = task.input.cut_for_model(
+            task.input.open(data, task.labels, options.reading),
+            task.wanted(named[0].spec),
+            named[0].options,
+            previous.spec.preprocessing if previous else None,
+        )
         if previous:
             stored = zip(named, previous.spec.teachers, strict=True)
             named = [with_stored_weights(one, before, files) for one, before in stored]
@@ -76,11 +82,11 @@ class Request:
     def samples(self) -> Samples:
         known = {}
         if self.previous:
-            channels, table = self.previous.spec.views.canvas.channels, self.table
+            channels, table = self.previous.spec.views.channels, self.table
             sizes = zip(table.hashes.tolist(), table.sizes.tolist(), strict=True)
             known = {hashed: (size[0], size[1], int(channels)) for hashed, size in sizes}
         samples = scan(self.source, self.options.skip_unreadable, known)
-        if self.classes:
+        if self.classes or (self.source.listing.has_targets and not self.options.ignore_labels):
             return samples
         return replace(
             samples, labels=np.full_like(samples.labels, UNLABELLED), classes=[], values=None

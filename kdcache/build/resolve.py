@@ -34,7 +34,7 @@ class _Reading:
 
     output: str
     gives: outputs.Gives
-    names: Names
+    names: Names | None
 
 
 def resolve(
@@ -74,7 +74,12 @@ def resolve(
     classes: Sequence[str] = _fitted_classes(request)
     label_map: Sequence[int] = range(len(request.classes))
     logits: list[LogitsSpec | None] = [None] * len(teachers)
-    if readings:
+    if readings and task.unnamed_logits:
+        logits = [
+            LogitsSpec(output=x.output, gives=x.gives, names=None, names_from=None)
+            for x in readings
+        ]
+    elif readings:
         found = [_in_checked_order(request, *pair) for pair in zip(teachers, readings, strict=True)]
         names = [teacher.name for teacher in teachers]
         classes, label_map, orders = naming.arrange(
@@ -178,6 +183,8 @@ def _read_logits(
     options, task, data = request.options, request.task, request.classes
     if request.head in FITTED_HEADS or options.logits == "none":
         return []
+    if task.unnamed_logits:
+        return [_Reading(task.unnamed_logits, "logits", None) for _ in teachers]
     is_stored = bool(request.previous and LOGITS in request.previous.planned.arrays)
     is_optional = (
         task.is_open_set and not (options.logits or is_stored) and request.head == "teacher"
@@ -190,7 +197,8 @@ def _read_logits(
         if found:
             readings.append(found)
         elif is_optional:
-            say("Caching embeddings without logits: the teacher has none for these classes.")
+            if data:
+                say("Caching embeddings without logits: the teacher has none for these classes.")
             return []
         elif options.logits or task.labels_are_placed or not (options.feature or options.recipe):
             raise KdcacheError(
@@ -251,6 +259,7 @@ def _read_teacher(
 
 def _in_checked_order(request: Request, teacher: Teacher, reading: _Reading) -> Names:
     names, data = reading.names, request.classes
+    assert names
     before = request.previous and request.previous.spec.teachers[0].logits
     is_assumed = names.origin == "data" and not (before and before.names)
     other = naming.other_order(data) if request.task.labels == "class" else None

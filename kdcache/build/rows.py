@@ -23,7 +23,7 @@ from kdcache.store.manifest import LOGITS, VIEWS, ArraySpec
 from kdcache.store.reader import Reader
 from kdcache.store.table import EMPTY_SLOT
 from kdcache.stream.base import Labels, Renderer, Slab, with_partners
-from kdcache.stream.encodings import Parts, encoding_of
+from kdcache.stream.encodings import Entries, Parts, encoding_of
 from kdcache.tasks.common.base import Task
 from kdcache.tasks.common.evidence import MIN_SAMPLES_TO_JUDGE, Evidence
 from kdcache.threads import prefetch
@@ -69,7 +69,8 @@ class _Input:
 
 
 def encoding_errors(array: ArraySpec, values: Tensor, parts: Parts, task: Task) -> Parts:
-    encoding = encoding_of(array)
+    if isinstance(encoding := encoding_of(array), Entries):
+        return {}  # the distribution that they stand for is already gone
     values, parts = values[:_ROWS_MEASURED], {k: v[:_ROWS_MEASURED] for k, v in parts.items()}
     wrong = (encoding.decode(parts) - values).norm()
     errors = {"relative_error": wrong / values.norm().clamp(min=1e-30)}

@@ -85,7 +85,8 @@ def _run(panel: Panel, inputs: Sequence[Tensor], names: Sequence[str]) -> list[T
 def _predict(panel: Panel, head: Head | None, inputs: Sequence[Tensor]) -> Any:
     task, spec, teacher = panel.task, panel.spec, panel.teachers[0]
     if task.scored == "predictor":
-        network = Network(teacher.model.module, teacher.layers, len(spec.classes), None)
+        count = task.class_count(teacher.preprocessing, len(spec.classes))
+        network = Network(teacher.model.module, teacher.layers, count, None)
         with teacher.placement.autocast():
             return task.predictor(network)(laid_out(inputs[0], teacher.layout))
     if task.scored == "embedding":

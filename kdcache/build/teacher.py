@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, get_args
 
 import torch
@@ -17,6 +17,7 @@ from kdcache.models.placement import Placement, borrowed, is_out_of_memory, laid
 from kdcache.models.stages import find_stages
 from kdcache.models.taps import Layer, first_tensor, run_tapped
 from kdcache.models.weights import fingerprint
+from kdcache.padding import by_length, mask_of, trimmed, widened
 from kdcache.specs import Form
 from kdcache.store.manifest import LOGITS
 from kdcache.tasks.common.base import Task
@@ -28,7 +29,8 @@ _RESPONSE_VALUES = 32
 class Feature:
     layer: Layer
     form: Form
-    prefix: str = ""  # such as 2/ for the second teacher of an ensemble
+    prefix: str  # such as 2/ for the second teacher of an ensemble
+    length: int  # that a text's tokens are padded to
 
     @property
     def name(self) -> str:
@@ -37,7 +39,17 @@ class Feature:
     @property
     def shape(self) -> tuple[int, ...]:
         layer = self.layer
-        return {"map": layer.shape, "attention": layer.grid, "pooled": (layer.channels,)}[self.form]
+        whole = (self.length, layer.channels) if layer.layout.kind == "sequence" else layer.shape
+        reduced = {
+            "attention": layer.grid,
+            "pooled": (layer.channels,),
+            "distribution": (whole[0],) * 2,
+        }
+        return reduced.get(self.form, whole)
+
+    @cached_property
+    def tapped(self) -> Layer:
+        return self.layer.attention() if self.form == "distribution" else self.layer
 
 
 @contextmanager
@@ -52,11 +64,21 @@ def teaching(
         yield Teacher(prepared, task, placement, weights, f"{number + 1}/" * bool(number))
 
 
+def _joined(pieces: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+    if len(pieces) == 1:
+        return pieces[0]
+    return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
+
+
 class Teacher:
     def __init__(
         self, prepared: Prepared, task: Task, placement: Placement, weights: str, prefix: str
     ) -> None:
-        self.model, self.preprocessing = prepared.model, prepared.preprocessing
+        self.prepared, self.model, self.preprocessing = (
+            prepared,
+            prepared.model,
+            prepared.preprocessing,
+        )
         self.task, self.placement, self.weights, self.prefix = task, placement, weights, prefix
         self.name, self.layers = self.model.name, task.trace(prepared)
         if first_tensor(self.layers.output) is None:
@@ -65,12 +87,13 @@ class Teacher:
         self._compact = {
             path: task.logits_layer(self.layers, logits) for path, logits in self.candidates.items()
         }
-        self.example = self.layers.inputs.to(placement.device)
-        self.layout = place(self.model.module, partial(task.call, self.model.module), self.example)
+        self.example = task.input.example(self.preprocessing).to(placement.device)
+        call = partial(task.call, self.model.module)
+        self.layout = place(self.model.module, call, trimmed(self.example))
         self._largest_batch = 1 << 30
 
     def call(self, inputs: Tensor) -> Any:
-        return self.task.call(self.model.module, laid_out(inputs, self.layout))
+        return self.task.call(self.model.module, laid_out(trimmed(inputs), self.layout))
 
     @property
     def response(self) -> list[float]:
@@ -92,9 +115,12 @@ class Teacher:
         if colon and form not in forms:
             raise unknown("form", form, forms)
         layer = self.layers[name]
-        if form == "attention" and layer.layout.kind == "vector":
-            raise KdcacheError(f"{name} gives a vector, which has no attention. Use {name}:pooled.")
-        return Feature(layer, forms[form or "map"], self.prefix)
+        if form == "attention" and layer.layout.kind in ("vector", "sequence"):
+            other = "pooled" if layer.layout.kind == "vector" else "distribution"
+            raise KdcacheError(
+                f"{name} gives no map, so it has no attention form. Use {name}:{other}."
+            )
+        return Feature(layer, forms[form or "map"], self.prefix, self.example.shape[1])
 
     def recipe_features(self, shares: Sequence[Share], embedding: str | None) -> list[Feature]:
         features = []
@@ -108,7 +134,7 @@ class Teacher:
                     f"The recipe's {share.loss} needs feature maps, and none were found in "
                     f"{self.name}. Name them with --feature; see 'kdcache layers'."
                 )
-            features += [Feature(layer, loss.takes[0]) for layer in stages]
+            features += [self.feature(f"{layer.name}:{loss.takes[0]}") for layer in stages]
             features += [self.feature(f"{embedding}:pooled")] if embedding and not stages else []
         return features
 
@@ -119,15 +145,23 @@ class Teacher:
 
         The batch is halved for as long as memory runs out.
         """
+        if mask_of(inputs) is None:
+            return self._run_fitting(inputs, features, output, exact)
+        groups = by_length(inputs)
+        pieces = [self._run_fitting(inputs[rows], features, output, exact) for rows in groups]
+        order = torch.cat(groups).argsort()
+        return {name: values[order] for name, values in _joined(pieces).items()}
+
+    def _run_fitting(
+        self, inputs: Tensor, features: Sequence[Feature], output: str | None, exact: bool
+    ) -> dict[str, Tensor]:
         while True:
             try:
                 pieces = [
                     self._run(piece, features, output, exact)
                     for piece in inputs.split(self._largest_batch)
                 ]
-                if len(pieces) == 1:
-                    return pieces[0]
-                return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
+                return _joined(pieces)
             except KdcacheError:
                 raise
             except Exception as error:  # the model's code can raise anything
@@ -148,21 +182,27 @@ class Teacher:
         self, inputs: Tensor, features: Sequence[Feature], output: str | None, exact: bool
     ) -> dict[str, Tensor]:
         compact = self._compact[output] if output else None
-        tapped = {layer.name: layer for layer in (*(f.layer for f in features), compact) if layer}
-        outputs = {}
+        tapped = {layer.name: layer for layer in (*(f.tapped for f in features), compact) if layer}
+        outputs, mask = {}, mask_of(trimmed(inputs))
 
         def keep(layer: Layer, tensor: Tensor) -> None:
             tensor = tensor.to(torch.float32, copy=True)
             if layer is compact:
                 outputs[LOGITS] = tensor
             for feature in features:
-                if feature.layer is layer:
-                    outputs[feature.name] = reduce(tensor, feature.form, layer.layout)
+                if feature.tapped == layer:
+                    values = reduce(tensor, feature.form, layer.layout, mask)
+                    outputs[feature.name] = (
+                        values if mask is None else widened(values, feature.shape)
+                    )
 
         with (Placement(self.placement.device) if exact else self.placement).autocast():
             given = run_tapped(
                 self.model.module, lambda: self.call(inputs), [*tapped.values()], keep
             )
         if output and not compact:
-            outputs[LOGITS] = self.task.candidates(given)[output].float()
+            outputs[LOGITS] = logits = self.task.candidates(given)[output].float()
+            if self.task.layout.kind == "sequence":
+                logits = reduce(logits, "map", self.task.layout, mask)
+                outputs[LOGITS] = widened(logits, (self.example.shape[1], logits.shape[2]))
         return outputs

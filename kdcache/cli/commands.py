@@ -16,7 +16,9 @@ from kdcache.report import terminal
 from kdcache.tasks import task_names
 
 MODEL = "timm:NAME, torchvision:NAME, hf:REPO, file.py:factory, a built-in or a run folder."
-DATA = "A folder of images, a CSV file, mnist:DIR and the like, or file.py:factory."
+DATA = (
+    "A folder of images, a CSV file, a file of texts, mnist:DIR and the like, or file.py:factory."
+)
 MOVED = "Where the cache's images are, if they have moved or came from code."
 FACTORY = "The factory again, for a run that was made from one."
 _OF_ONE_CALL = ("dry_run", "overwrite", "one_at_a_time", "projection")  # flags that nothing stores
@@ -209,7 +211,7 @@ _command(
 )
 _command(
     "predict",
-    "Run a student on image files or folders.",
+    "Run a student on image files, folders or texts.",
     [
         click.Argument(["run"]),
         click.Argument(["images"], nargs=-1, required=True),
@@ -221,11 +223,11 @@ _command(
 )
 _command(
     "export",
-    "Write a run's model as one file, and check it against PyTorch.",
+    "Write a run's model for use elsewhere, and check it against PyTorch.",
     [
         click.Argument(["run"]),
-        _needed("format", "NAME", "onnx or safetensors."),
-        _needed("out", "FILE", "The file to write."),
+        _needed("format", "NAME", "onnx, safetensors, or for text hf."),
+        _needed("out", "FILE", "The file to write, or for hf the folder."),
         _FACTORY,
         _MOVED,
         _Option("val", "DATA", "Measure the cost of --quantize here. Default: the run's own."),

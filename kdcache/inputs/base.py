@@ -3,27 +3,31 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic
 
 import torch
 from torch import Tensor
+from typing_extensions import TypeVar
 
-from kdcache.config import FitOptions, InputOptions
+from kdcache.config import FitOptions, InputOptions, Options
+from kdcache.errors import KdcacheError
 from kdcache.inputs.scan import Samples
 from kdcache.inputs.source import Array, Content, Source
 from kdcache.models.model import Model
 from kdcache.reading import LabelKind, Reading
-from kdcache.specs import ModelKind, Preprocessing, Views, Witness
+from kdcache.specs import ModelKind, Witness
 
+P = TypeVar("P", default=Any)  # how a model takes its inputs
+V = TypeVar("V", default=Any)  # how views are made
 Planes = dict[str, Tensor]  # decoded samples, and any annotations of them, by name
 Loader = Callable[[Array], Array]  # from sample ids to their decoded content
 
 
-class Viewer(ABC):
+class Viewer(ABC, Generic[P]):
     """How samples become one model's inputs: decoded once, then rendered for each view."""
 
     plane: ClassVar[str]  # the one that holds the sample itself
-    preprocessing: Preprocessing
+    preprocessing: P
 
     @property
     @abstractmethod
@@ -47,6 +51,10 @@ class Viewer(ABC):
     @property
     @abstractmethod
     def input_bytes(self) -> int: ...
+
+    def can_render(self, other: "Viewer[P]") -> bool:
+        """Whether the planes that `other` decodes serve this one too."""
+        return True
 
     @abstractmethod
     def decode(self, source: Source, key: str, content: Content) -> dict[str, Array]:
@@ -84,11 +92,11 @@ class Viewer(ABC):
 
 
 @dataclass(frozen=True)
-class Prepared:
+class Prepared(Generic[P]):
     """A model, and how its inputs are made."""
 
     model: Model
-    preprocessing: Preprocessing
+    preprocessing: P
 
 
 @dataclass(frozen=True)
@@ -100,9 +108,44 @@ class Wanted:
     labels: LabelKind
 
 
-class Input(ABC):
+class Input(ABC, Generic[P, V]):
     name: ClassVar[str]
     noun: ClassVar[str]  # for messages
+    foreign_options: ClassVar[tuple[str, ...]]  # those that mean nothing for it
+
+    def check_options(self, options: Options) -> None:
+        for name in self.foreign_options:
+            if getattr(options, name, None):
+                flag = f"--{name.replace('_', '-')}"
+                raise KdcacheError(f"{flag} is not for {self.noun}. Drop it, or check --task.")
+
+    def cut_for(self, source: Source, preprocessing: P) -> Source:
+        """The samples that a model is given, where those depend on the model."""
+        return source
+
+    def cut_for_model(
+        self, source: Source, wanted: Wanted, options: InputOptions, stored: P | None
+    ) -> Source:
+        """The same, before the model is loaded."""
+        return source
+
+    def written(self, inputs: Tensor, preprocessing: P) -> str | None:
+        """One row of inputs as words, unless it is a picture."""
+        return None
+
+    @abstractmethod
+    def to_named(self, inputs: Tensor) -> dict[str, Tensor]:
+        """As an exported model takes them."""
+
+    @abstractmethod
+    def from_named(self, tensors: Sequence[Tensor]) -> Tensor: ...
+
+    @abstractmethod
+    def other_batch(self, example: Tensor) -> Tensor:
+        """Inputs that differ from `example` along every axis that an export must leave free."""
+
+    @abstractmethod
+    def default_epochs(self, samples: int) -> int: ...
 
     @abstractmethod
     def open(self, data: Any, labels: LabelKind, reading: Reading, run_code: bool = True) -> Source:
@@ -121,7 +164,7 @@ class Input(ABC):
         """One sample as a person would see it, for a task to draw its prediction on."""
 
     @abstractmethod
-    def example(self, preprocessing: Preprocessing) -> Tensor:
+    def example(self, preprocessing: P) -> Tensor:
         """Two inputs that are the same on every machine, for tracing and for fingerprints."""
 
     @abstractmethod
@@ -136,12 +179,12 @@ class Input(ABC):
         weights: str | None,
         options: InputOptions,
         samples: Callable[[], Samples] | None,
-        stored: Preprocessing | None,
-    ) -> Prepared:
+        stored: P | None,
+    ) -> Prepared[P]:
         """`stored` is the preprocessing of an earlier build, which `options` may override."""
 
     @abstractmethod
-    def fitted(self, preprocessing: Preprocessing, samples: Samples) -> Preprocessing:
+    def fitted(self, preprocessing: P, samples: Samples) -> P:
         """A teacher's, once the data has been scanned."""
 
     @abstractmethod
@@ -150,18 +193,18 @@ class Input(ABC):
         wanted: Wanted,
         classes: Sequence[str],
         options: FitOptions,
-        teacher: Preprocessing,
-        views: Views,
-    ) -> Prepared: ...
+        teacher: P,
+        views: V,
+    ) -> Prepared[P]: ...
 
     @abstractmethod
     def learner(
         self, wanted: Wanted, options: FitOptions, source: Source, samples: Samples
-    ) -> Prepared:
+    ) -> Prepared[P]:
         """A model to train on labels alone."""
 
     @abstractmethod
-    def specimen(self, wanted: Wanted, weights: str | None, options: InputOptions) -> Prepared:
+    def specimen(self, wanted: Wanted, weights: str | None, options: InputOptions) -> Prepared[P]:
         """A model to look at, with no data and no download."""
 
     @abstractmethod
@@ -169,18 +212,18 @@ class Input(ABC):
         """Its canonical spelling, or a refusal if the labels cannot follow it."""
 
     @abstractmethod
-    def views(self, augment: str, models: Sequence[Preprocessing], samples: Samples) -> Views: ...
+    def views(self, augment: str, models: Sequence[P], samples: Samples) -> V: ...
 
     @abstractmethod
-    def viewer(self, preprocessing: Preprocessing, views: Views | None = None) -> Viewer:
+    def viewer(self, preprocessing: P, views: V | None = None) -> Viewer[P]:
         """Without `views`, each sample is shown as it is."""
 
     @abstractmethod
-    def customised(self, preprocessing: Preprocessing, options: Mapping[str, Any]) -> Preprocessing:
+    def customised(self, preprocessing: P, options: Mapping[str, Any]) -> P:
         """With the changes that the keywords of a CachedDataset ask for."""
 
     @abstractmethod
-    def training_batch(self, preprocessing: Preprocessing, samples: int) -> int: ...
+    def training_batch(self, preprocessing: P, samples: int) -> int: ...
 
     @abstractmethod
-    def inference_batch(self, preprocessing: Preprocessing, device: torch.device) -> int: ...
+    def inference_batch(self, preprocessing: P, device: torch.device) -> int: ...

@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from kdcache.padding import PAD, trimmed
+
 
 @dataclass
 class Batch:
@@ -21,6 +23,7 @@ class Batch:
     masks: Tensor | None = None  # (N, H, W) classes; 255 is ignored
     boxes: Tensor | None = None  # (N, M, 5): left, top, right, bottom, class; class -1 is padding
     ignored_boxes: Tensor | None = None  # the same, and 1 for a crowd or 0 for a difficult object
+    next_tokens: Tensor | None = None  # (N, L): what a language model is to predict, or -1
     view: int = 0
 
     @property
@@ -31,6 +34,27 @@ class Batch:
     @images.setter
     def images(self, images: Tensor) -> None:
         self.inputs = images
+
+    @property
+    def input_ids(self) -> Tensor:
+        """(N, L) int64, with zeros after each text. `inputs` has -1 there."""
+        return self.inputs.clamp(min=0)
+
+    @property
+    def attention_mask(self) -> Tensor:
+        return (self.inputs != PAD).long()
+
+    def trimmed(self) -> "Batch":
+        """With every row of tokens cut to the longest."""
+        if (inputs := trimmed(self.inputs)).shape == self.inputs.shape:
+            return self
+        length = inputs.shape[1]
+        batch = self.apply(lambda x: x[:, :length] if x.dim() > 2 or x is self.next_tokens else x)
+        features = {
+            name: x[..., :length] if name.endswith(":distribution") else x
+            for name, x in batch.features.items()
+        }
+        return replace(batch, inputs=inputs, features=features)
 
     def __len__(self) -> int:
         return len(self.sample_ids)

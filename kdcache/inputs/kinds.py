@@ -9,4 +9,8 @@ def get_input(name: str) -> Input:
         from kdcache.inputs.image.kind import IMAGES
 
         return IMAGES
-    raise unknown("kind of input", name, ["image"], "Upgrade kdcache.")
+    if name == "text":
+        from kdcache.inputs.text.kind import TEXT
+
+        return TEXT
+    raise unknown("kind of input", name, ["image", "text"], "Upgrade kdcache.")

@@ -126,6 +126,7 @@ class Source(ABC):
     # Whether classes named 0, 1, ... are a model's output numbers, and not mere names.
     numbers_are_meant = False
     labels_are_in_keys = False
+    truncated = 0  # how many of its samples are too long for the model, and are cut
 
     def __init__(self, request: Request) -> None:
         self.request, self.reading = request, request.reading

@@ -14,6 +14,13 @@ _NAME = re.compile(rf"(.*[^a-z]|)({'|'.join(TRAINING + HELD_OUT)})((?:set|data)?
 class NoTrainingSplitError(KdcacheError):
     """The data is all held out. It can be scored on, but not trained on."""
 
+    def __init__(self, request: Request, names: Sequence[str]) -> None:
+        self.held_out = f"{request.place}#{(held_out_names(names) or names)[0]}"
+        super().__init__(
+            f"{request.place} has no training split, only {some(names)}. Name the one that you "
+            f"mean: {self.held_out}"
+        )
+
 
 def parse_split(name: str) -> tuple[str, str] | None:
     """The word that names a split and the text around it: `seg_train` gives train and seg_*."""
@@ -39,10 +46,7 @@ def chosen_names(request: Request, names: Sequence[str]) -> list[str]:
         raise unknown(f"split of {request.place}", request.split, names)
     if chosen := [name for name in names if is_training(name)]:
         return chosen
-    raise NoTrainingSplitError(
-        f"{request.place} has no training split, only {some(names)}. Name the one that you "
-        f"mean: {request.place}#{names[0]}"
-    )
+    raise NoTrainingSplitError(request, names)
 
 
 def held_out_locations(request: Request, names: Iterable[str]) -> list[str]:

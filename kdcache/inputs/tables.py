@@ -88,18 +88,24 @@ def read_delimited(
     anchors = {
         delimiter: anchor
         for delimiter in ",;\t|"
-        if (anchor := next((r for r in _rows(path, top, delimiter) if is_anchor(r.cells)), None))
+        if (
+            anchor := next(
+                (r for r in delimited_rows(path, top, delimiter) if is_anchor(r.cells)), None
+            )
+        )
     }
     if not anchors:
         return None
     delimiter = max(anchors, key=lambda delimiter: len(anchors[delimiter].cells))
-    rows = _rows(path, text, delimiter)
+    rows = delimited_rows(path, text, delimiter)
     above = [row for row in rows if row.line < anchors[delimiter].line]
     return above, rows[len(above) :]
 
 
-def _rows(path: Path, text: str, delimiter: str) -> list[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+def delimited_rows(path: Path, text: str, delimiter: str, strict: bool = False) -> list[Row]:
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict
+    )
     try:
         rows = [Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     except csv.Error as error:
@@ -177,6 +183,8 @@ def _holds_bytes(kind: Any) -> bool:
 
 
 def _text(value: Any) -> str:
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        return json.dumps(value, default=str)
     if isinstance(value, list):
         return JOINER.join(map(_text, value))
     return "" if value is None else str(value).strip()

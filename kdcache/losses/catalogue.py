@@ -56,6 +56,8 @@ LOSSES = {
     "feature_mse": Loss(losses.feature_mse, ("map",), adaptor="project"),
     "cosine": Loss(losses.cosine, _POOLED, adaptor="project"),
     "at": Loss(losses.at, ("attention", "map"), needs_positions=True),
+    "attention_kl": Loss(losses.attention_kl, ("distribution",), needs_positions=True),
+    "vector": Loss(losses.vector, _POOLED),
     "sp": Loss(losses.sp, ("map",)),
     "rkd": Loss(losses.rkd, _POOLED, ("distance_weight", "angle_weight")),
     "pkt": Loss(losses.pkt, _POOLED),
@@ -79,6 +81,13 @@ RECIPES: dict[str, tuple[Share, ...]] = {
     "dense": _LABELS_AND_LOGITS,
     "classification": _LABELS_AND_LOGITS,
     "features": (Share("ce", 0.7), Share("kd", 0.3), Share("feature_mse", 0.5, stages=3)),
+    "vectors": (Share("vector", 1),),
+    "hidden": (*_LABELS_AND_LOGITS, Share("fitnet", 1, stages=2)),
+    "transformer": (
+        *_LABELS_AND_LOGITS,
+        Share("fitnet", 1, stages=2),
+        Share("attention_kl", 0.5, stages=2),
+    ),
     "face": (Share("kd", 0.4), Share("rkd", 0.6)),
     "few-shot": (Share("ce", 0.3), Share("rkd", 0.4), Share("sp", 0.3, stages=1)),
     "segmentation": (Share("kd", 0.2), Share("at", 0.4, stages=1), Share("sp", 0.4, stages=1)),
@@ -148,7 +157,7 @@ def parse_term(spec: Any) -> Term:
     elif usercode.names_code(name):
         loss = _users_own(usercode.load_function(name))
         if teacher_layer:
-            loss = replace(loss, takes=("map", "pooled", "attention"))
+            loss = replace(loss, takes=("map", "pooled", "attention", "distribution"))
     else:
         raise unknown("loss", name, LOSSES, "Your own is file.py:function.")
     return Term(name, loss, student_layer, teacher_layer, weight)

@@ -45,6 +45,21 @@ def cosine(student: Tensor, teacher: Tensor) -> Tensor:
 
 
 @precise
+def vector(student: Tensor, teacher: Tensor) -> Tensor:
+    """The squared distance between vectors of one space, as a share of the teacher's lengths."""
+    student, teacher = _aligned(student, teacher)
+    return (student - teacher).square().sum() / teacher.square().sum().clamp(min=1e-12)
+
+
+@precise
+def attention_kl(student: Tensor, teacher: Tensor) -> Tensor:
+    """The mean KL divergence of each token's attention, (N, L, L). Rows of zeros do not count."""
+    student, teacher = _aligned(student, teacher)
+    gaps = teacher * (teacher.clamp(min=1e-12).log() - student.clamp(min=1e-12).log())
+    return gaps.sum() / teacher.any(-1).sum().clamp(min=1)
+
+
+@precise
 def at(student: Tensor, teacher: Tensor) -> Tensor:
     """Attention transfer (Zagoruyko and Komodakis, 2017).
 

@@ -7,8 +7,14 @@ from kdcache.losses.numerics import unit
 from kdcache.specs import Form, Layout
 
 
-def as_map(output: Tensor, layout: Layout) -> Tensor:
-    """(N, C, H, W). Class and register tokens are left out, and a vector is a 1x1 map."""
+def as_map(output: Tensor, layout: Layout, mask: Tensor | None = None) -> Tensor:
+    """(N, C, H, W). Class and register tokens are left out, and a vector is a 1x1 map.
+
+    So is each of a text's tokens that `mask` marks.
+    """
+    if layout.kind == "sequence":
+        assert mask is not None
+        return output[mask][..., None, None]
     if layout.kind == "tokens":
         assert layout.grid
         patches = output[:, -layout.grid[0] * layout.grid[1] :]
@@ -24,9 +30,13 @@ def attention(maps: Tensor) -> Tensor:
     return unit(energy.flatten(1)).view_as(energy)
 
 
-def reduce(output: Tensor, form: Form, layout: Layout) -> Tensor:
-    """The `map` form is the output as it is."""
-    if form == "map":
+def reduce(output: Tensor, form: Form, layout: Layout, mask: Tensor | None = None) -> Tensor:
+    """The `map` form is the output as it is, with zeros for the padding that `mask` leaves out."""
+    if layout.kind == "sequence":
+        assert mask is not None
+        output = output.masked_fill(~mask[..., None], 0)
+        return output.sum(1) / mask.sum(1, keepdim=True) if form == "pooled" else output
+    if form in ("map", "distribution"):
         return output
     maps = as_map(output, layout)
     return attention(maps) if form == "attention" else maps.mean((2, 3))

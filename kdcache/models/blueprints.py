@@ -38,7 +38,7 @@ class Blueprint:
         identity = {"name": factory.name if factory else name, "is_code": factory is not None}
         like = like or Architecture(name="", auxiliary_heads=False)
         if not name.startswith("hf:"):
-            like = like.model_copy(update={"hub_config": None})
+            like = like.model_copy(update={"hub_config": None, "pooling": None})
         return Blueprint(like.model_copy(update=identity), kind, factory)
 
     @property

@@ -5,6 +5,7 @@ from collections import deque
 
 from torch import Tensor, nn
 
+from kdcache.padding import mask_of
 from kdcache.specs import Layout
 
 _CHANNELS_FIRST = (nn.Conv2d, nn.ConvTranspose2d, nn.BatchNorm2d, nn.GroupNorm, nn.MaxPool2d)
@@ -14,12 +15,15 @@ _REMEMBERED = 12
 class Layouts:
     """Reads the outputs of one forward pass, in the order in which they are made."""
 
-    def __init__(self, input_size: tuple[int, ...]) -> None:
-        self._aspect = input_size[1] / input_size[0]
+    def __init__(self, inputs: Tensor) -> None:
+        self._length = inputs.shape[1] if mask_of(inputs) is not None else None
+        self._aspect = inputs.shape[-1] / inputs.shape[-2]
         self._cubes: deque[Tensor] = deque(maxlen=_REMEMBERED)  # each with its channels first
 
     def of(self, output: Tensor, maker: nn.Module | None) -> Layout:
         shape = output.shape[1:]
+        if self._length:
+            return Layout(kind="sequence" if shape[:-1] == (self._length,) else "vector")
         if len(shape) == 2:
             return Layout(kind="tokens", grid=_token_grid(shape[0], self._aspect))
         if len(shape) != 3:

@@ -101,7 +101,7 @@ def load_student(
         start_from_hub(model, blueprint, classes)
     return replace(
         model,
-        preprocessing=run.preprocessing if run else model.preprocessing,
+        preprocessing=_for_images(run) if run else model.preprocessing,
         fixed_size=model.fixed_size or run is not None,
         class_names=list(classes) if model.has_head else model.class_names if classes else None,
         pretrained=pretrained or file is not None,
@@ -142,6 +142,10 @@ def choose_preprocessing(
         crop_fraction=crop_fraction,
         bgr=bgr and channels == 3,
     )
+
+
+def _for_images(run: RunInfo) -> Preprocessing | None:
+    return run.preprocessing if isinstance(run.preprocessing, Preprocessing) else None
 
 
 def _run_folder(spec: Any) -> Path | None:
@@ -190,7 +194,7 @@ def _restore(spec: Any, run: RunInfo, file: WeightsFile) -> Model:
     load_strictly(model.module, file.named_for(model), file.origin)
     return replace(
         model,
-        preprocessing=run.preprocessing,
+        preprocessing=_for_images(run),
         unknown_preprocessing=None,
         fixed_size=True,
         class_names=list(run.classes) or None,

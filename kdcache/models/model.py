@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from kdcache.reading import LabelKind
-from kdcache.specs import Preprocessing, Size, Spec
+from kdcache.specs import Pooling, Preprocessing, Size, Spec
 
 # From whole prompts to the weight (D, C) and bias (C,) that turn a unit embedding into logits.
 ZeroShot = Callable[[Sequence[str]], tuple[Tensor, Tensor]]
@@ -22,6 +22,7 @@ class Architecture(Spec):
     channels: int = 3
     size: Size | None = None
     hub_config: dict[str, Any] | None = None
+    pooling: Pooling | None = None  # of a text encoder
     # For torchvision's GoogLeNet and Inception. The defaults are those of format 1 runs.
     auxiliary_heads: bool = True
     transform_input: bool = False

@@ -1,4 +1,4 @@
-"""Writing, quantising and running ONNX files."""
+"""Writing and running ONNX files."""
 
 import logging
 import warnings
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from kdcache.errors import KdcacheError, import_extra, reason
 
-INPUT = "images"
-Outputs = Callable[[Tensor], dict[str, Tensor]]
+Named = dict[str, Tensor]
+Outputs = Callable[[Named], Named]
 
 
 class _Exported(nn.Module):
@@ -21,12 +21,12 @@ class _Exported(nn.Module):
         super().__init__()
         self.model, self.outputs = model, outputs
 
-    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.outputs(images).values())
+    def forward(self, inputs: Named) -> tuple[Tensor, ...]:
+        return tuple(self.outputs(inputs).values())
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """The exporter and the quantiser log advice that is meant for their own developers."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
@@ -37,19 +37,28 @@ def _quietly() -> Iterator[None]:
         logging.disable(level)
 
 
+def _free_axes(values: Tensor) -> dict[int, str]:
+    return {0: "batch"} if values.is_floating_point() else {0: "batch", 1: "length"}
+
+
+def as_arrays(inputs: Named) -> dict[str, Any]:
+    return {name: values.contiguous().numpy() for name, values in inputs.items()}
+
+
 def write_onnx(
-    model: nn.Module, outputs: Outputs, example: Tensor, metadata: Mapping[str, str], path: Path
+    model: nn.Module, outputs: Outputs, example: Named, metadata: Mapping[str, str], path: Path
 ) -> None:
     onnx = import_extra("onnx", "onnx")
     import_extra("onnxscript", "onnx")
     try:
-        with _quietly(), torch.no_grad():
+        with quietly(), torch.no_grad():
+            names = list(outputs(example))
             program = torch.onnx.export(
                 _Exported(model, outputs).eval(),
-                (example,),
-                input_names=[INPUT],
-                output_names=list(outputs(example)),
-                dynamic_shapes=({0: "batch"},),
+                (example, {}),  # a last dictionary would be taken for keywords
+                input_names=list(example),
+                output_names=[f"output {name}" for name in names],
+                dynamic_shapes=({name: _free_axes(x) for name, x in example.items()},),
                 dynamo=True,
                 verbose=False,
             )
@@ -59,33 +68,18 @@ def write_onnx(
             "--format safetensors."
         ) from error
     assert program
+    # The exporter names values after their operations, and one of those is called "embedding".
+    for value in (value for node in program.model.graph for value in node.outputs):
+        if value.name in names:
+            value.name = f"{value.name} value"
+    for value, name in zip(program.model.graph.outputs, names, strict=True):
+        value.name = name
     proto = program.model_proto
     # The exporter notes each node's source line, which holds the paths of this machine.
     for item in (proto.graph, *proto.graph.node, *proto.graph.value_info):
         item.ClearField("metadata_props")
     onnx.helper.set_model_props(proto, dict(metadata))
     onnx.save(proto, path)
-
-
-def quantize_onnx(path: Path, calibration: Iterator[Tensor]) -> None:
-    """Replace the file with one whose weights and activations are 8-bit."""
-    quantization = import_extra("onnxruntime.quantization", "onnx")
-
-    class Reader:
-        def get_next(self) -> dict[str, Any] | None:
-            images = next(calibration, None)
-            return None if images is None else {INPUT: images.contiguous().numpy()}
-
-    with _quietly():
-        quantization.quantize_static(
-            path,
-            path,
-            Reader(),
-            per_channel=True,
-            activation_type=quantization.QuantType.QUInt8,
-            weight_type=quantization.QuantType.QInt8,
-            reduce_range=True,  # full 8-bit weights overflow on x86 processors without VNNI
-        )
 
 
 class OnnxModel:
@@ -97,7 +91,7 @@ class OnnxModel:
             path.read_bytes(), settings, ["CPUExecutionProvider"]
         )
 
-    def __call__(self, images: Tensor) -> dict[str, Tensor]:
+    def __call__(self, inputs: Named) -> Named:
         names = [output.name for output in self._session.get_outputs()]
-        values = self._session.run(names, {INPUT: images.contiguous().numpy()})
+        values = self._session.run(names, as_arrays(inputs))
         return dict(zip(names, map(torch.from_numpy, values), strict=True))

@@ -9,7 +9,7 @@ from pydantic import Field
 from kdcache.errors import KdcacheError, reason
 from kdcache.models.model import Architecture
 from kdcache.reading import LabelKind, Reading
-from kdcache.specs import ModelKind, Place, Preprocessing, Spec
+from kdcache.specs import AnyPreprocessing, ModelKind, Place, Spec
 from kdcache.upgrade import upgrade_run
 
 RUN_FORMAT = 2
@@ -23,7 +23,7 @@ class RunInfo(Spec):
     kind: ModelKind
     labels: LabelKind
     architecture: Architecture
-    preprocessing: Preprocessing
+    preprocessing: AnyPreprocessing
     reading: Reading = Field(default_factory=Reading)
     classes: tuple[str, ...]  # the name of each logit; empty if the model has none
     label_map: dict[str, int] = Field(default_factory=dict)  # the logit of each label trained on

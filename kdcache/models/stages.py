@@ -6,19 +6,21 @@ from kdcache.models.taps import PENULTIMATE, Layer, Layers
 
 
 def find_stages(traced: Layers) -> list[Layer]:
-    """The backbone's last layer at each resolution, or four evenly spaced token blocks."""
+    """The backbone's last layer at each resolution, or a few evenly spaced token blocks."""
     layers = [x for x in traced.by_name.values() if x.path and x.name != PENULTIMATE]
     hub_trunk = f"{getattr(traced.module, 'base_model_prefix', '')}."  # Hugging Face
     for prefix in ("backbone.body.", "backbone.features.", "backbone.", hub_trunk, "encoder."):
         if inside := [layer for layer in layers if layer.name.startswith(prefix)]:
             layers = inside
             break
+    if blocks := _token_blocks(layers, "sequence"):  # the same depths, however deep the model
+        return [blocks[i] for i in sorted({max(len(blocks) // 2 - 1, 0), len(blocks) - 1})]
     maps = [
         layer
         for layer in layers
         if layer.layout.kind in ("chw", "hwc") and layer.is_whole_output and max(layer.grid) > 1
     ]
-    blocks = _token_blocks(layers)
+    blocks = _token_blocks(layers, "tokens")
     if len({layer.grid for layer in blocks}) > 1:
         maps = blocks
     elif blocks and len({layer.grid for layer in maps}) < 3:
@@ -53,11 +55,11 @@ def _stage_end(maps: list[Layer], grid: tuple[int, ...]) -> Layer:
     return max(groups.values(), key=len)[-1]
 
 
-def _token_blocks(layers: list[Layer]) -> list[Layer]:
+def _token_blocks(layers: list[Layer], kind: str) -> list[Layer]:
     """The numbered siblings, such as blocks.0 to blocks.11, that give tokens."""
     families: dict[str, list[Layer]] = {}
     for layer in layers:
         parent, _, last = layer.name.rpartition(".")
-        if layer.layout.kind == "tokens" and last[-1:].isdecimal():
+        if layer.layout.kind == kind and last[-1:].isdecimal():
             families.setdefault(parent, []).append(layer)
     return min(families.items(), key=lambda f: (f[0].count("."), -len(f[1])), default=("", []))[1]

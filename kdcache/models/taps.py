@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from kdcache.errors import KdcacheError, reason, unknown
+from kdcache.models.attention import AttentionWatch
 from kdcache.models.layouts import Layouts
 from kdcache.models.placement import evaluating
 from kdcache.specs import Layout
@@ -30,6 +31,19 @@ class Layer:
     path: str | None = None  # of its module; None for a part of the model's output
     call: int = 1
     is_whole_output: bool = True  # False when the module returns more than this tensor
+    is_attention: bool = False  # it stands for the attention that runs inside its module
+
+    def attention(self) -> "Layer":
+        if (
+            self.layout.kind not in ("tokens", "sequence")
+            or not self.path
+            or self.name == PENULTIMATE
+        ):
+            raise KdcacheError(
+                f"{self.name} is no block of tokens, so it has no attention distribution."
+            )
+        shape = (self.shape[0],) * 2
+        return replace(self, name=f"{self.name}:distribution", shape=shape, is_attention=True)
 
     @property
     def channels(self) -> int:
@@ -62,7 +76,7 @@ class Layers:
 
     def __init__(self, module: nn.Module, forward: Forward, inputs: Tensor, name: str) -> None:
         self.module, self.model_name, self.inputs = module, name, inputs
-        self._layouts = Layouts(tuple(inputs.shape[2:]))
+        self._layouts = Layouts(inputs)
         # What the last linear layer or convolution was given, and what it gave.
         self.head_input: Tensor | None = None
         self.head_output: Tensor | None = None
@@ -167,6 +181,25 @@ def tapping(
             reads_input = layer.name == PENULTIMATE != layer.path
             take(layer, first_tensor(inputs if reads_input else output))
 
+    def watch(layer: Layer, part: nn.Module, hooks: ExitStack) -> None:
+        watching, watches = hooks.enter_context(ExitStack()), list[AttentionWatch]()
+
+        def begin(*_: Any) -> None:
+            watches.append(watching.enter_context(AttentionWatch()))
+
+        def end(*_: Any) -> None:
+            watching.close()
+            if len(watches) == layer.call:
+                found = watches[-1].found
+                if found is None or (layer.layout.grid and found.shape[1:] != layer.shape):
+                    raise KdcacheError(
+                        f"{layer.path} holds no attention of all its tokens to each other."
+                    )
+                take(layer, found)
+
+        hooks.enter_context(part.register_forward_pre_hook(begin))
+        hooks.enter_context(part.register_forward_hook(end))
+
     def finish(output: Any) -> None:
         for layer in layers:
             if not layer.path:
@@ -178,7 +211,9 @@ def tapping(
 
     with ExitStack() as hooks:
         for layer in layers:
-            if layer.path:
+            if layer.path and layer.is_attention:
+                watch(layer, module.get_submodule(layer.path), hooks)
+            elif layer.path:
                 part = module.get_submodule(layer.path)
                 hooks.enter_context(part.register_forward_hook(partial(hook, layer)))
         yield finish

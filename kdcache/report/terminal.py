@@ -56,6 +56,13 @@ def scores(measured: Result) -> str:
     return ", ".join(f"{score_name(k)} {_number(v)}{_UNITS.get(k, '%')}" for k, v in shown.items())
 
 
+def _input(own: Result, data: Result) -> str:
+    if "max_length" in own:
+        tokens = f"up to {own['max_length']:,} tokens of {own['vocabulary']:,} kinds"
+        return f"{tokens}, tokenizer {own['fingerprint']}; {data['truncated']:,} texts were cut"
+    return f"{_shape(own['size'])}, mean {own['mean']}, std {own['std']}"
+
+
 def cache_facts(result: Result) -> list[tuple[str, str]]:
     teacher, data, preprocessing = result["teacher"], result["data"], result["preprocessing"]
     done = min(array["done"] for array in result["arrays"].values())
@@ -66,13 +73,12 @@ def cache_facts(result: Result) -> list[tuple[str, str]]:
         ("Cache", f"{result['cache']} ({format_bytes(result['bytes'])}, {state})"),
         (
             "Teacher",
-            f"{teacher['name']}{head}: {teacher['parameters']:,} parameters, {result['classes']:,} "
-            "classes",
+            f"{teacher['name']}{head}: {teacher['parameters']:,} parameters"
+            + f", {result['classes']:,} classes" * bool(result["classes"]),
         ),
         (
             "Input",
-            f"{_shape(preprocessing['size'])}, mean {preprocessing['mean']}, std "
-            f"{preprocessing['std']}",
+            _input(preprocessing, data),
         ),
         (
             "Data",
@@ -106,6 +112,8 @@ def array_rows(result: Result) -> list[tuple[str, ...]]:
     def error(array: Result) -> str:
         if "kl_at_t1" in array:
             return f"KL {array['kl_at_t1']:.1e} at T=1, {array['kl_at_t4']:.1e} at T=4"
+        if array["encoding"].endswith("-entries"):
+            return "sampled" if array["encoding"].startswith("sample") else "tail pooled"
         return f"{array['relative_error']:.2%}" if "relative_error" in array else "exact"
 
     return [
@@ -211,7 +219,7 @@ def evaluate(result: Result) -> str:
 
 
 def predict(result: Result) -> str:
-    return table((row["image"], row["summary"]) for row in result["predictions"])
+    return table((row.get("image") or row["text"], row["summary"]) for row in result["predictions"])
 
 
 def export(result: Result) -> str:

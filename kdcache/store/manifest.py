@@ -107,6 +107,7 @@ class DataInfo(Place):
     samples: int
     labelled: int
     unreadable: tuple[str, ...] = ()
+    truncated: int = 0
 
 
 class Column(Spec):

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from kdcache.reading import LabelKind, Reading
-from kdcache.specs import Head, Place, Precision, Preprocessing, Spec, Views
+from kdcache.specs import AnyPreprocessing, Head, Place, Precision, Spec, TextViews, Views
 
 NamesFrom = Literal["teacher", "file", "data"]
 
@@ -31,7 +31,7 @@ class TeacherSpec(Spec):
     anchors: str | None = None  # what a student must share for its logits to line up
     weights_file: Place | None = None
     asked_classes: int | None = None  # what its factory was given
-    preprocessing: Preprocessing
+    preprocessing: AnyPreprocessing
     embedding: str | None = None  # the layer that stands for a whole sample
     probed: str | None = None  # the array that a fitted head reads
     logits: LogitsSpec | None = None
@@ -42,7 +42,7 @@ class CacheSpec(Spec):
     input: str
     labels: LabelKind
     teachers: tuple[TeacherSpec, ...] = Field(min_length=1)
-    views: Views
+    views: Views | TextViews
     reading: Reading
     classes: tuple[str, ...]  # the name of each logit
     label_map: tuple[int, ...]  # for each class of the data, its logit; -1 for one to ignore
@@ -62,7 +62,7 @@ class CacheSpec(Spec):
     embed_images: bool = False
 
     @property
-    def preprocessing(self) -> Preprocessing:
+    def preprocessing(self) -> AnyPreprocessing:
         """That of the first teacher, whose inputs a reader gets by default."""
         return self.teachers[0].preprocessing
 

@@ -58,6 +58,8 @@ class Labels:
             rows = np.full((len(labels), width), np.nan, np.float32)
             if values is not None:
                 rows[:, list(label_map)] = values
+        elif kind == "pairs":  # the number of the pair, and its score
+            rows = np.full((len(labels), 2), np.nan, np.float32) if values is None else values
         return Labels(rows, labels >= 0, label_map)
 
 
@@ -141,7 +143,7 @@ class Stream(ABC):
             for group, slab in zip(groups, ready, strict=True):
                 batch = self.renderer.batch(slab, self._targets(slab))
                 for start, stop in pairwise(group):
-                    yield batch.slice(start - group[0], stop - group[0])
+                    yield batch.slice(start - group[0], stop - group[0]).trimmed()
 
 
 def with_partners(own: Array, partners: Array) -> Array:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from kdcache.errors import KdcacheError, as_path, some, unknown
+from kdcache.inputs.base import Viewer
 from kdcache.inputs.kinds import get_input
 from kdcache.inputs.pool import Decoder
 from kdcache.inputs.source import CODE_KINDS, Source
@@ -104,8 +105,11 @@ class Cache:
 
     @cached_property
     def decoder(self) -> Decoder:
+        return self.decoder_for(self.viewer)
+
+    def decoder_for(self, viewer: Viewer) -> Decoder:
         table = self.table
-        return Decoder(self.source, table.keys, table.hashes, table.sizes, self.viewer)
+        return Decoder(self.source, table.keys, table.hashes, table.sizes, viewer)
 
     def content(self, samples: Array) -> Array:
         if not self.embedded:

@@ -33,6 +33,15 @@ class Encoding(ABC):
         """Where decoded `rows` have only a filler, and `other` has a value of its own."""
         return torch.zeros_like(rows, dtype=torch.bool)
 
+    def differences(self, live: Tensor, cached: Tensor) -> Tensor:
+        """How far each decoded row is from the teacher's own, as a share of its norm."""
+        again = self.decode(self.encode(live))
+        # Rounding can swap the last value that a sparse row keeps with the first that it drops. The
+        # one that was kept then is still near the live value, and the dropped one is no news.
+        gaps = (again - cached).abs().minimum((live - cached).abs()) * ~self.dropped(cached, again)
+        shares: Tensor = gaps.flatten(1).norm(dim=1) / again.flatten(1).norm(dim=1).clamp(min=1e-6)
+        return shares
+
     def parts(self) -> dict[str, Part]:
         example = self.encode(torch.zeros(1, *self.shape, device="meta"))
         return {
@@ -149,6 +158,26 @@ class TopAnchors(Encoding):
         return filled(rows) & ~filled(other)
 
 
+class Entries(Encoding):
+    """For (tokens, K, 2): ids and their weights, which the task has already chosen."""
+
+    def encode(self, rows: Tensor) -> Parts:
+        ids = rows[..., 0].long()
+        # Apart, the high bytes compress to almost nothing.
+        low, high = (ids & 0xFFFF).to(torch.uint16), (ids >> 16).to(torch.uint8)
+        return {"values": rows[..., 1].half(), "ids": low, "high": high}
+
+    def decode(self, parts: Parts, temperature: float = 1.0) -> Tensor:
+        ids = parts["ids"].float() + parts["high"].float() * 0x10000
+        return torch.stack([ids, parts["values"].float()], -1)
+
+    def differences(self, live: Tensor, cached: Tensor) -> Tensor:
+        """By the weights in order, since rounding changes which of the light tokens are drawn."""
+        ours, theirs = (x[..., 1].sort().values.flatten(1) for x in (live, cached))
+        shares: Tensor = (ours - theirs).norm(dim=1) / ours.norm(dim=1).clamp(min=1e-6)
+        return shares
+
+
 def _narrow(ids: Tensor, limit: int) -> Tensor:
     return ids.to(
         torch.uint8 if limit <= 1 << 8 else torch.uint16 if limit <= 1 << 16 else torch.int32
@@ -162,6 +191,8 @@ def make_encoding(name: str, shape: tuple[int, ...], axis: int) -> Encoding:
         return Int8(shape, axis)
     if name == "int8z" and len(shape) == 2 and axis == -1:
         return StandardInt8(shape, axis)
+    if name.endswith("-entries"):
+        return Entries(shape, axis)
     if match := re.fullmatch(r"(top|anchors)([1-9]\d*)", name):
         count, by_class = int(match[2]), match[1] == "top"
         if count >= (0, *shape)[axis if by_class else 1]:  # nothing would be left out

@@ -7,7 +7,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from kdcache.losses.forms import as_map
+from kdcache.losses.forms import as_map, reduce
 from kdcache.store.manifest import LOGITS
 from kdcache.stream.cache import Cache
 from kdcache.stream.replay import ReplayStream
@@ -21,7 +21,7 @@ Stored = dict[str, list[list[float]]]  # by form: the means and the deviations
 
 
 def measure_all(cache: Cache, memory: int) -> dict[str, Stored]:
-    names = [name for name, array in cache.features.items() if array.form != "attention"]
+    names = [name for name, array in cache.features.items() if array.form in ("map", "pooled")]
     measured = {name: _measure(cache, name, memory) for name in names}
     return {
         name: forms
@@ -50,6 +50,12 @@ def _measure(cache: Cache, name: str, memory: int) -> Stored:
         for batch in islice(batches, -(-rows // size)):
             values = batch.features.get(name, batch.logits)
             assert values is not None
+            if array.form == "map" and array.layout.kind == "sequence":
+                mask = values.any(-1)  # padding is stored as zeros
+                means.append(reduce(values, "pooled", array.layout, mask))
+                squares = (values - means[-1][:, None]).square_()
+                within.append(reduce(squares, "pooled", array.layout, mask).sum(0))
+                continue
             maps = as_map(values, array.layout) if array.form == "map" else values[..., None, None]
             means.append(maps.mean((2, 3)))
             within.append((maps - means[-1][..., None, None]).square_().mean((2, 3)).sum(0))

@@ -13,7 +13,7 @@ from torch import Tensor
 from kdcache.config import DEFAULT_MEMORY
 from kdcache.errors import KdcacheError
 from kdcache.inputs.pool import Pool
-from kdcache.specs import Preprocessing
+from kdcache.specs import AnyPreprocessing
 from kdcache.store.arrays import Array
 from kdcache.store.files import RemoteFiles
 from kdcache.store.manifest import VIEWS, power_of_two_below
@@ -53,7 +53,7 @@ class ReplayStream(Stream):
         seed: int | None,
         *,
         with_inputs: bool = True,
-        preprocessing: Preprocessing | None = None,
+        preprocessing: AnyPreprocessing | None = None,
         device: torch.device | None = None,
         memory: int = DEFAULT_MEMORY,
         temperature: float = 1.0,
@@ -63,10 +63,10 @@ class ReplayStream(Stream):
         cache.check_arrays([VIEWS, *names, *(cache.embedded if with_inputs else ())])
         if with_inputs:
             cache.check_samples()
-        if with_inputs and not cache.embedded:
-            pool = Pool(cache.decoder, memory // 2, device)
-            pool.reserve(cache.decoder.decode(np.flatnonzero(cache.table.live)[:1]))
         viewer = cache.input.viewer(preprocessing or cache.spec.preprocessing, cache.spec.views)
+        if with_inputs and not (cache.embedded and viewer.can_render(cache.viewer)):
+            pool = Pool(cache.decoder_for(viewer), memory // 2, device)
+            pool.reserve(pool.decoder.decode(np.flatnonzero(cache.table.live)[:1]))
         return ReplayStream(
             renderer=Renderer(viewer, cache.labels, device),
             batch_size=batch_size,
@@ -83,7 +83,7 @@ class ReplayStream(Stream):
 
     def __post_init__(self) -> None:
         cache, self._viewer = self.cache, self.renderer.viewer
-        embedded = cache.embedded if self.with_inputs else ()
+        embedded = cache.embedded if self.with_inputs and not self.pool else ()
         self._arrays = {name: cache.arrays[name] for name in (VIEWS, *self.names, *embedded)}
         self._encodings = {name: encoding_of(cache.arrays[name]) for name in self.names}
         by_slot = cache.samples_by_slot

@@ -11,6 +11,7 @@ from kdcache.inputs.batch import Batch
 from kdcache.losses.forms import reduce
 from kdcache.losses.numerics import unit
 from kdcache.models.taps import Layer, run_tapped
+from kdcache.padding import mask_of
 from kdcache.store.arrays import Array
 from kdcache.tasks import classification
 from kdcache.tasks.common.base import Network, Predictor, Scores, Shown, Task, joined, on_host
@@ -37,7 +38,7 @@ class Embedding(Task):
             found = []
 
             def keep(layer: Layer, tensor: Tensor) -> None:
-                found.append(reduce(tensor.float(), "pooled", layer.layout))
+                found.append(reduce(tensor.float(), "pooled", layer.layout, mask_of(inputs)))
 
             run_tapped(module, lambda: self.call(module, inputs), [embedding], keep)
             return found[0]

@@ -12,7 +12,7 @@ from kdcache.inputs.source import CODE_KINDS, Source
 from kdcache.models.classes import match_names, numbered
 from kdcache.progress import say
 from kdcache.reading import Reading
-from kdcache.specs import UNLABELLED, Place, is_there
+from kdcache.specs import UNLABELLED, AnyPreprocessing, Place, is_there
 from kdcache.store.arrays import Array
 from kdcache.stream.base import Labels
 from kdcache.stream.scanned import Scanned
@@ -28,6 +28,7 @@ class Trained:
     hashes: Array  # of the samples that it sees
     labelled: Array  # the hashes of all the data's labelled samples
     location: str | None
+    preprocessing: AnyPreprocessing
 
 
 def named_source(
@@ -89,6 +90,7 @@ def _unseen(scanned: Scanned, trained: Trained) -> Scanned:
 
 def _numbered(source: Source, task: Task, trained: Trained, skip_unreadable: bool) -> Scanned:
     """Labels are matched by name. An open set is judged on classes that it has never seen."""
+    source = task.input.cut_for(source, trained.preprocessing)
     samples, classes, known = scan(source, skip_unreadable), trained.classes, trained.label_map
     names = samples.classes
     if not (samples.labels >= 0).any():

@@ -28,7 +28,6 @@ from kdcache.training.optimizers import muon_operations
 from kdcache.training.spec import RunSpec, as_given
 from kdcache.training.terms import Supply
 
-_SAMPLES_TO_SEE = 300_000
 _MUON_SHARE = 0.5  # the most that its operations may be of a step's own
 
 
@@ -53,10 +52,6 @@ class Job:
             return Objective(self.supply, terms, spec.temperature, spec.loss_options, self.frozen)
 
 
-def default_epochs(samples: int) -> int:
-    return int(np.clip(_SAMPLES_TO_SEE // samples, 20, 100))
-
-
 def resolve_run(
     options: FitOptions,
     prepared: Prepared,
@@ -77,7 +72,7 @@ def resolve_run(
         task, supply.student, batch_size * options.accumulate
     )
     defaults = {
-        "epochs": default_epochs(samples),
+        "epochs": task.input.default_epochs(samples),
         "lr": _first_rate(model, optimizer),
         "weight_decay": 5e-4 if optimizer == "sgd" else 0.05,
     }

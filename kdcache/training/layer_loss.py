@@ -52,7 +52,7 @@ class LayerLoss(nn.Module):
         [term] = resolve_terms([parse_term(f"{loss}@{layer}:{name}")], task.recipe, supply)
         self.term = bind(term, supply, task.temperature, options).to(layers.inputs.device)
         self._name, self._tapped = name, dict[str, Tensor]()
-        self._hooks = _tap(student, layers[layer], self._tapped)
+        self._hooks = _tap(student, self.term.layer or layers[layer], self._tapped)
 
     def forward(self, batch: Batch) -> Tensor:
         if self._name not in batch.features:

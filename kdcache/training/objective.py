@@ -13,8 +13,9 @@ from kdcache.losses import BatchTransformer, FeatureAdaptor
 from kdcache.losses.catalogue import Term
 from kdcache.losses.forms import as_map, reduce, to_common_size
 from kdcache.models.taps import Layer, tapping
+from kdcache.padding import mask_of
 from kdcache.specs import Form, Layout
-from kdcache.store.manifest import LOGITS
+from kdcache.store.manifest import LOGITS, ArraySpec
 from kdcache.tasks.common.base import Outputs
 from kdcache.training.terms import Supply
 
@@ -68,7 +69,12 @@ class OnLayers(BoundTerm):
         self.spec = spec = supply.features[self.array]
         self.is_reduced = spec.form != "map"
         self.form: Form = spec.form if spec.form and self.is_reduced else term.loss.takes[0]
-        example = self._teacher(torch.zeros(1, *spec.shape, device="meta"))
+        if self.form == "distribution":
+            self.layer = self.layer.attention()
+        _check_pair(term, self.layer, spec, self.form)
+        example = self._teacher(
+            torch.zeros(1, *spec.shape), torch.ones(1, spec.shape[0], dtype=torch.bool)
+        )
         self.adaptor: nn.Module = nn.Identity()
         if term.loss.adaptor == "project":
             self.adaptor = FeatureAdaptor(self.layer.channels, example.shape[1])
@@ -83,19 +89,20 @@ class OnLayers(BoundTerm):
         for name, values in zip(("mean", "deviation"), moments, strict=True):
             self.register_buffer(name, values, persistent=False)
 
-    def _in_form(self, output: Tensor, layout: Layout) -> Tensor:
+    def _in_form(self, output: Tensor, layout: Layout, mask: Tensor | None) -> Tensor:
         if self.form == "map":
-            return as_map(output, layout)
-        return reduce(output.float(), self.form, layout)
+            return as_map(output, layout, mask)
+        return reduce(output.float(), self.form, layout, mask)
 
-    def _teacher(self, cached: Tensor) -> Tensor:
-        return cached if self.is_reduced else self._in_form(cached, self.spec.layout)
+    def _teacher(self, cached: Tensor, mask: Tensor | None) -> Tensor:
+        return cached if self.is_reduced else self._in_form(cached, self.spec.layout, mask)
 
     def forward(
         self, outputs: Outputs | None, tapped: Mapping[str, Tensor], batch: Batch
     ) -> Tensor:
-        ours = self._in_form(tapped[self.layer.name], self.layer.layout)
-        theirs = self._teacher(batch.features[self.array])
+        mask = mask_of(batch.inputs)
+        ours = self._in_form(tapped[self.layer.name], self.layer.layout, mask)
+        theirs = self._teacher(batch.features[self.array], mask)
         if self.term.loss.adaptor and self.form == "map":
             ours, theirs = to_common_size(ours, theirs)
         if self.mean is not None and self.deviation is not None:
@@ -113,6 +120,21 @@ class OnLayers(BoundTerm):
             "weight": weight * self.deviation[:, None],
             "bias": bias * self.deviation + self.mean,
         }
+
+
+def _check_pair(term: Term, ours: Layer, theirs: ArraySpec, form: Form) -> None:
+    are_texts = {layout.kind == "sequence" for layout in (ours.layout, theirs.layout)}
+    if True in are_texts and term.loss.needs_positions and form != "distribution":
+        raise KdcacheError(
+            f"--loss {term.label} compares places in an image. Use fitnet or attention_kl."
+        )
+    if len(are_texts) > 1 and form != "pooled":
+        raise KdcacheError(f"--loss {term.label} compares tokens, so both layers must give them.")
+    if form == "distribution" and True not in are_texts and ours.shape != theirs.shape:
+        raise KdcacheError(
+            f"--loss {term.label} needs as many tokens in both models, and they have "
+            f"{ours.shape[0]} and {theirs.shape[0]}. Match them with --image-size."
+        )
 
 
 def bind(term: Term, supply: Supply, temperature: float, given: Options) -> BoundTerm:

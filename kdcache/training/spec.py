@@ -3,20 +3,26 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from kdcache.config import DistillOptions, FitOptions, Optimizer, TrainOptions
 from kdcache.losses.catalogue import LOSSES, Term
-from kdcache.specs import Preprocessing, Spec
+from kdcache.specs import AnyPreprocessing, Spec, Tokenizing
 from kdcache.upgrade import upgrade_run_settings
 
 # What a run learns does not depend on these, or depends on them through another field.
 _FREE = {
     *("device", "overwrite", "tensorboard", "local_copy", "allow_few_views", "skip_unreadable"),
-    *("image_size", "normalize", "weights", "recipe", "given", "races", "loss", "depends_on"),
+    *("image_size", "normalize", "max_length", "weights", "recipe"),
+    *("given", "races", "loss", "depends_on"),
 }
+
+
+def _in_brief(own: AnyPreprocessing) -> AnyPreprocessing:
+    """run.json holds the tokenizer itself."""
+    return own.model_copy(update={"files": ""}) if isinstance(own, Tokenizing) else own
 
 
 class Race(Spec):
@@ -35,7 +41,7 @@ class RunSpec(DistillOptions, TrainOptions):
     weight_decay: float
     temperature: float = 1.0
     loss: tuple[str, ...]
-    preprocessing: Preprocessing
+    preprocessing: Annotated[AnyPreprocessing, AfterValidator(_in_brief)]
     given: dict[str, Any]  # the options that the user set
     depends_on: dict[str, str]
     races: tuple[Race, ...] = Field(())

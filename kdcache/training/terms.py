@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, get_args
 
 from kdcache.errors import KdcacheError
 from kdcache.losses.catalogue import LOSSES, Loss, Term, get_recipe, parse_term
 from kdcache.models.stages import find_stages
 from kdcache.models.taps import Layer
 from kdcache.progress import say
+from kdcache.specs import Form
 from kdcache.store.manifest import LOGITS, ArraySpec
 from kdcache.tasks.common.base import Moments, Network, Targets, Task
 
@@ -109,7 +110,7 @@ def _complete(term: Term, supply: Supply) -> Term:
         return replace(term, student_layer=ours.name, teacher_layer=theirs)
     ours = supply.student.layers[term.student_layer]
     layer, _, named_form = term.teacher_layer.rpartition(":")
-    if named_form in ("map", "attention", "pooled"):  # an array's name serves for its layer's
+    if named_form in get_args(Form):  # an array's name serves for its layer's
         term = replace(term, teacher_layer=layer)
     assert term.teacher_layer
     array = supply.array_for(term.loss, term.teacher_layer)

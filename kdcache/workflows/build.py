@@ -82,7 +82,12 @@ def _prepare(
         label_map = dict(zip(request.classes, spec.label_map, strict=True))
         labelled = samples.hashes[samples.labels >= 0]
         trained = held_out.Trained(
-            spec.classes, label_map, samples.hashes, labelled, request.source.location
+            spec.classes,
+            label_map,
+            samples.hashes,
+            labelled,
+            request.source.location,
+            spec.preprocessing,
         )
         own = None if spec.ignore_labels else request.source
         validation = held_out.for_validation(named, own, task, trained, spec.skip_unreadable)

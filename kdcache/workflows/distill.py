@@ -1,6 +1,7 @@
 """Training a student from a cache. The teacher is never loaded."""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -26,7 +27,7 @@ from kdcache.tasks import get_task
 from kdcache.tasks.common.base import Network, Targets, Task
 from kdcache.training import held_out
 from kdcache.training.fitting import fit
-from kdcache.training.job import Job, chosen_share, default_epochs, frozen_parts, resolve_run
+from kdcache.training.job import Job, chosen_share, frozen_parts, resolve_run
 from kdcache.training.terms import Supply, arrays_read, resolve_terms
 from kdcache.training.world import join_world
 from kdcache.workflows.inspect import teacher_facts
@@ -78,6 +79,9 @@ def plan_distillation(
     supply = _supply(cache, task, network, chosen, options)
     terms = resolve_terms(options.loss, options.recipe or spec.recipe or task.recipe, supply)
     arrays = arrays_read(terms, supply)
+    shares_planes = task.input.viewer(preprocessing, spec.views).can_render(cache.viewer)
+    if not shares_planes:
+        _check_whole_samples(cache, arrays)
     samples = round(cache.manifest.data.samples * options.fraction)
     if not arrays:  # labels alone learn nothing from the unlabelled
         chosen &= cache.labels.known
@@ -91,7 +95,7 @@ def plan_distillation(
         named = held_out.named_source(val, stored_val, out, task, spec.reading)
         named = named or held_out.named_source(None, spec.val, cache, task, spec.reading)
         trained = held_out.Trained(
-            spec.classes, label_map, seen["trained"], seen["labelled"], cache.place
+            spec.classes, label_map, seen["trained"], seen["labelled"], cache.place, preprocessing
         )
         own = None if named else cache.source_with_splits()
         validation = held_out.for_validation(named, own, task, trained, options.skip_unreadable)
@@ -153,7 +157,7 @@ def plan_distillation(
             classes=spec.classes if network.classes else (),
             label_map={k: v for k, v in label_map.items() if v < 0 or spec.classes[v] != k},
             cache=Place.of(cache, out),
-            data=None if cache.embedded else held_out.place_of(cache.source, out),
+            data=None if cache.embedded and shares_planes else held_out.place_of(cache.source, out),
             val=held_out.place_of(validation.source if validation else None, out),
             teacher=teacher_facts(cache.manifest)
             | {"validation": cache.manifest.statistics.get("validation")},
@@ -167,6 +171,7 @@ def _task(cache: Cache, options: DistillOptions) -> Task:
     task, own = get_task(options.task or cache.spec.task), get_task(cache.spec.task)
     if (task.labels, task.input) != (own.labels, own.input):
         raise KdcacheError(f"{cache} is for {own.name}, not {task.name}. Drop --task.")
+    task.input.check_options(options)
     if options.jitter and task.labels_are_placed:
         raise KdcacheError(
             f"--jitter would move the view under the teacher's {task.name} targets. Drop it."
@@ -176,6 +181,16 @@ def _task(cache: Cache, options: DistillOptions) -> Task:
             flag = f"--{name.replace('_', '-')}"
             raise KdcacheError(f"{cache} settles how its data is read. Give {flag} to build-cache.")
     return task
+
+
+def _check_whole_samples(cache: Cache, names: Sequence[str]) -> None:
+    for name in names:
+        if cache.arrays[name].layout.kind == "sequence" and cache.arrays[name].form != "pooled":
+            raise KdcacheError(
+                f"The student has another tokenizer than the teacher, so its tokens do not line up "
+                f"with those of {name}. Choose a student with the teacher's tokenizer, or losses "
+                "on whole texts."
+            )
 
 
 def _supply(
@@ -210,7 +225,7 @@ def cached_samples(cache: Cache, chosen: Array) -> Scanned:
     """Some of a cache's samples, as its source has them. `chosen` is a mask over sample ids."""
     table, channels, classes = (
         cache.table,
-        cache.spec.views.canvas.channels,
+        cache.spec.views.channels,
         list(cache.manifest.data.classes),
     )
     samples = Samples(
@@ -229,7 +244,7 @@ def _epochs(cache: Cache, options: DistillOptions, samples: int) -> int:
             f"build-cache again with --views {-(-options.epochs // MAX_EPOCHS_PER_VIEW)} or more "
             "(it adds only the new views), or pass --allow-few-views."
         )
-    return options.epochs or min(default_epochs(max(samples, 1)), most)
+    return options.epochs or min(cache.input.default_epochs(max(samples, 1)), most)
 
 
 def _teacher_answers(cache: Cache) -> dict[str, Array]:

@@ -1,44 +1,35 @@
-"""A run's model as one file, with its preprocessing and class names, checked against PyTorch."""
+"""A run's model to ship, with its preprocessing and class names, checked against PyTorch."""
 
 import json
 import tempfile
-from collections.abc import Iterator
-from contextlib import closing
-from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, Unpack, cast
 
 import torch
-from torch import Tensor
 
-from kdcache.config import ExportOptions
+from kdcache.config import ExportOptions, InputOptions
 from kdcache.disk import write_atomically
 from kdcache.errors import KdcacheError, as_path, public, unknown
 from kdcache.inputs.base import Prepared
-from kdcache.inputs.batch import Batch
-from kdcache.inputs.scan import scan
 from kdcache.keywords import ExportKeywords
 from kdcache.models.loading import load_run
-from kdcache.models.onnx_files import OnnxModel, Outputs, quantize_onnx, write_onnx
+from kdcache.models.onnx_files import Named, OnnxModel, Outputs, write_onnx
+from kdcache.models.text import building
 from kdcache.models.weights import save_tensors
 from kdcache.results import ExportResult
-from kdcache.specs import Location
-from kdcache.stream.base import Labels, Stream
-from kdcache.stream.cache import Cache
-from kdcache.stream.replay import ReplayStream
-from kdcache.stream.scanned import Scanned
-from kdcache.training import held_out
+from kdcache.specs import Location, Tokenizing
+from kdcache.tasks.common.base import Network, Predictor
+from kdcache.workflows.quantizing import quantize
 from kdcache.workflows.student import Student
 
-FORMATS = ("onnx", "safetensors")
+FORMATS = ("onnx", "safetensors", "hf")
 _TOLERANCE = 1e-3  # of the largest output
-_BATCH, _CALIBRATION_BATCHES, _SCORED_BATCHES = 16, 32, 256
 
 
 @public
 def export(
     run: Location,
-    format: Literal["onnx", "safetensors"],
+    format: Literal["onnx", "safetensors", "hf"],
     out: Location,
     *,
     model: Any = None,
@@ -47,53 +38,83 @@ def export(
     **options: Unpack[ExportKeywords],
 ) -> ExportResult:
     """Nothing is written at `out` unless the check passes."""
-    settings = ExportOptions.parse({**options, "device": "cpu"})
+    settings, target = ExportOptions.parse({**options, "device": "cpu"}), Path(as_path(out, "out"))
     if format not in FORMATS:
         raise unknown("format", format, FORMATS)
-    if Path(as_path(out, "out")).exists() and not settings.overwrite:
-        raise KdcacheError(f"{out} exists. Choose another --out, or pass --overwrite.")
-    student = Student(run, model, settings, is_plain=True)
-    task, info = student.task, student.info
-    if settings.quantize and (format != "onnx" or task.scored == "predictor"):
-        raise KdcacheError("--quantize needs --format onnx, and a model that is not a detector.")
-    if settings.projection and format != "onnx":
+    if target.exists() and not (settings.overwrite and target.is_dir() == (format == "hf")):
         raise KdcacheError(
-            "--projection needs --format onnx. The run's folder has it as safetensors."
+            f"{out} exists. Choose another --out, or pass --overwrite to replace an export."
         )
-    outputs = task.exported(student.network, student.predict)
-    # Another batch size than the one traced, to show that the batch axis is free.
-    images = torch.randn(3, *student.example.shape[1:], generator=torch.Generator().manual_seed(0))
+    student = Student(run, model, settings, is_plain=True)
+    _check_format(student, format, settings)
+    kind = student.task.input
+    outputs = _outputs(student, student.network, student.predict)
+    inputs = kind.to_named(kind.other_batch(student.example))
     with torch.no_grad():
-        expected = outputs(images)
+        expected = outputs(inputs)
 
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, f"model.{format}")
         result: dict[str, Any] = {"file": str(out), "format": format}
-        if format == "safetensors":
-            places = dict.fromkeys(("cache", "data", "val", "teacher"))
-            save_tensors(
-                path,
-                student.module.state_dict(),
-                info.model_dump(mode="json") | places,
-                _metadata(student),
-            )
-            restored = load_run(student.folder, code=model, weights=path)[0]
-            restored.module.eval()
-            network = task.network(Prepared(restored, info.preprocessing), len(info.classes))
-            exported: Outputs = task.exported(network, task.predictor(network))
-            result["largest_difference"] = _compare(expected, exported, images)
-        else:
-            write_onnx(student.module, outputs, student.example, _metadata(student), path)
-            session = OnnxModel(path)
-            result["largest_difference"] = _compare(expected, session, images)
+        if format == "onnx":
+            example = kind.to_named(student.example)
+            write_onnx(student.module, outputs, example, _metadata(student), path)
+            result["largest_difference"] = _compare(expected, OnnxModel(path), inputs)
             if settings.quantize:
-                views = _training_views(student, settings, data)
-                quantize_onnx(path, (b.images for b in _first(views, _CALIBRATION_BATCHES)))
-                result["quantization"] = _cost(student, session, OnnxModel(path), views, val)
-                session = OnnxModel(path)
-            result["latency_ms"] = student.placement.latency_ms(lambda: session(images[:1]))
-        write_atomically(Path(out), path.read_bytes())
-    return cast(ExportResult, result | {"bytes": Path(out).stat().st_size})
+                result["quantization"] = quantize(student, path, settings, data, val)
+            session, one = OnnxModel(path), {name: x[:1] for name, x in inputs.items()}
+            result["latency_ms"] = student.placement.latency_ms(lambda: session(one))
+        else:
+            again = (
+                _write_folder(student, path)
+                if format == "hf"
+                else _write_weights(student, path, model)
+            )
+            again.model.module.eval()
+            network = student.task.network(again, len(student.info.classes))
+            reloaded = _outputs(student, network, student.task.predictor(network))
+            result["largest_difference"] = _compare(expected, reloaded, inputs)
+        files = [x for x in sorted(path.rglob("*")) if x.is_file()] or [path]
+        for file in files:
+            write_atomically(target / file.relative_to(path), file.read_bytes())
+        return cast(ExportResult, result | {"bytes": sum(file.stat().st_size for file in files)})
+
+
+def _check_format(student: Student, format: str, options: ExportOptions) -> None:
+    task = student.task
+    if format == "hf" and not isinstance(student.info.preprocessing, Tokenizing):
+        raise KdcacheError("--format hf is for text models. Use onnx or safetensors.")
+    if format == "onnx" and not task.has_onnx:
+        raise KdcacheError(f"A model for {task.name} is exported with --format hf.")
+    if options.quantize and (format != "onnx" or task.scored == "predictor"):
+        raise KdcacheError("--quantize needs --format onnx, and a model that is not a detector.")
+    if options.projection and format != "onnx":
+        raise KdcacheError(
+            "--projection needs --format onnx. The run's folder has it as safetensors."
+        )
+
+
+def _outputs(student: Student, network: Network, predict: Predictor) -> Outputs:
+    named = student.task.exported(network, predict)
+    return lambda inputs: named(student.task.input.from_named(list(inputs.values())))
+
+
+def _write_weights(student: Student, path: Path, code: Any) -> Prepared:
+    """Returns the model as it is read back."""
+    info = student.info
+    notes = info.model_dump(mode="json") | dict.fromkeys(("cache", "data", "val", "teacher"))
+    save_tensors(path, student.module.state_dict(), notes, _metadata(student))
+    return Prepared(load_run(student.folder, code=code, weights=path)[0], info.preprocessing)
+
+
+def _write_folder(student: Student, path: Path) -> Prepared:
+    task, tokenizing = student.task, student.info.preprocessing
+    assert isinstance(tokenizing, Tokenizing)
+    building.save(student.model, tokenizing, path)
+    again = task.input.teacher(task.wanted(str(path)), None, None, InputOptions(), None, tokenizing)
+    if again.preprocessing.fingerprint != tokenizing.fingerprint:
+        raise KdcacheError("The tokenizer does not load back as it was. Upgrade transformers.")
+    return again
 
 
 def _metadata(student: Student) -> dict[str, str]:
@@ -106,9 +127,9 @@ def _metadata(student: Student) -> dict[str, str]:
     }
 
 
-def _compare(expected: dict[str, Tensor], exported: Outputs, images: Tensor) -> float:
+def _compare(expected: Named, exported: Outputs, inputs: Named) -> float:
     with torch.no_grad():
-        found = exported(images)
+        found = exported(inputs)
     differences = [
         ((found[name] - values).abs().max() / values.abs().max().clamp(min=1)).item()
         for name, values in expected.items()
@@ -119,50 +140,3 @@ def _compare(expected: dict[str, Tensor], exported: Outputs, images: Tensor) -> 
             "not written. Check that the model's forward pass does not branch on its data."
         )
     return max(differences)
-
-
-def _training_views(student: Student, options: ExportOptions, data: Any) -> Stream:
-    info, kind = student.info, student.task.input
-    if location := options.from_cache or (info.cache and info.cache.find(student.folder)):
-        return ReplayStream.of(
-            Cache.open(location, data), [], _BATCH, 0, preprocessing=info.preprocessing
-        )
-    if data is None:
-        raise KdcacheError("This run has no cache to calibrate on. Give --from-cache or --data.")
-    samples = scan(source := kind.open(data, info.labels, info.reading))
-    labels = Labels.of(info.labels, samples.labels * 0 - 1, None, (), len(info.classes))
-    viewer = kind.viewer(info.preprocessing)
-    return Scanned(source, samples, labels).stream(viewer, _BATCH, student.placement.device, seed=0)
-
-
-def _first(stream: Stream, count: int | None, epoch: int = 0) -> Iterator[Batch]:
-    with closing(stream.batches(epoch)) as batches:
-        yield from islice(batches, count)
-
-
-def _cost(
-    student: Student, exact: OnnxModel, quantized: OnnxModel, views: Stream, val: Any
-) -> dict[str, Any]:
-    task, classes = student.task, student.info.classes
-    batches, measured_on = _first(views, _SCORED_BATCHES, epoch=1), "training views"
-    if source := held_out.named_source(
-        val, student.info.val, student.folder, task, student.info.reading
-    ):
-        scanned = held_out.for_scoring(source, task, student.trained, False)
-        batches, measured_on = _first(student.stream(scanned), None), str(source)
-    observed: tuple[list[Any], list[Any]] = ([], [])
-    agreements = []
-    for batch in batches:
-        predictions = [next(iter(m(batch.images).values())) for m in (exact, quantized)]
-        agreements.append((predictions[0].argmax(1) == predictions[1].argmax(1)).float().mean())
-        for observations, prediction in zip(observed, predictions, strict=True):
-            observations.append(task.observe(prediction, batch))
-    before, after = (task.score(o, classes).get(task.metric) if o else None for o in observed)
-    cost = {"metric": task.metric, "float": before, "int8": after, "measured_on": measured_on}
-    if before is None:  # no labels, so compare with the float model's own answers
-        cost |= {
-            "metric": "agreement",
-            "float": 100.0,
-            "int8": 100 * torch.stack(agreements).mean().item(),
-        }
-    return cost

@@ -63,7 +63,7 @@ def summarise(files: Files, manifest: Manifest) -> CacheSummary:
         | spec.teachers[0].model_dump(include={"weights", "anchors"})
         | {"head": spec.head, "probe": measured.get("probe")}
         | {"training": measured.get("training"), "validation": measured.get("validation")},
-        "preprocessing": spec.preprocessing.model_dump(mode="json"),
+        "preprocessing": spec.preprocessing.model_dump(mode="json", exclude={"files"}),
         "data": manifest.data.model_dump(mode="json", exclude={"relative_location"}),
         "arrays": arrays,
     }

@@ -15,6 +15,7 @@ def layers(model: Any, **options: Unpack[LayersKeywords]) -> LayerList:
     """Every name that `--feature` and `--loss` accept, in the order that the model runs them."""
     settings = LayersOptions.parse(options)
     task = get_task(settings.task)
+    task.input.check_options(settings)
     prepared = task.input.specimen(task.wanted(model), settings.weights, settings)
     found = task.trace(prepared)
     stages = find_stages(found)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
@@ -17,13 +18,13 @@ from kdcache.inputs.image import pictures
 from kdcache.losses.forms import reduce
 from kdcache.report.html import GENERATOR, render_page
 from kdcache.results import CacheSummary
-from kdcache.specs import Location
+from kdcache.specs import Location, Preprocessing
 from kdcache.store.manifest import LOGITS
 from kdcache.stream.cache import Cache
 from kdcache.stream.replay import ReplayStream
 from kdcache.tasks import get_task
 
-_VIEWS_SHOWN, _THUMBNAIL = 12, 240
+_VIEWS_SHOWN, _THUMBNAIL, _CHARACTERS = 12, 240, 400
 
 
 def write_page(location: Location, data: Any, summary: CacheSummary, html: Location) -> None:
@@ -45,12 +46,19 @@ def _data_url(image: Image.Image) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
+def _shown(cache: Cache, sample: int) -> dict[str, str]:
+    [content] = cache.content(np.array([sample]))
+    if text := cache.input.written(torch.from_numpy(content), cache.spec.preprocessing):
+        return {"text": text[:_CHARACTERS]}
+    return {"picture": _data_url(pictures.as_picture(content))}
+
+
 def _disputed(cache: Cache) -> list[dict[str, Any]]:
     classes = cache.spec.classes
     rows = (cache.manifest.statistics.get("training") or {}).get("disputed", [])
     return [
         {
-            "picture": _data_url(pictures.as_picture(cache.content(np.array([sample]))[0])),
+            **_shown(cache, sample),
             "file": cache.table.keys[sample],
             "label": classes[label],
             "predicted": classes[predicted],
@@ -64,7 +72,9 @@ def _disputed(cache: Cache) -> list[dict[str, Any]]:
 def _sample_views(cache: Cache) -> list[dict[str, Any]]:
     spec, task = cache.spec, get_task(cache.spec.task)
     spatial = [
-        n for n, a in cache.features.items() if a.layout.kind != "vector" and a.form != "pooled"
+        n
+        for n, a in cache.features.items()
+        if a.layout.kind not in ("vector", "sequence") and a.form in ("map", "attention")
     ]
     overlay = max(spatial, key=lambda name: cache.arrays[name].depth, default=None)
     names = [name for name in (LOGITS, overlay) if name in cache.arrays]
@@ -74,8 +84,10 @@ def _sample_views(cache: Cache) -> list[dict[str, Any]]:
         batch = next(batches)
     views = []
     for row, image in enumerate(batch.inputs):
-        picture = pictures.view_picture(image, spec.preprocessing)
-        drawn = {"the view": picture} | task.sketch(batch, row, picture, spec.classes)
+        drawn = {}
+        if isinstance(spec.preprocessing, Preprocessing):
+            picture = pictures.view_picture(image, spec.preprocessing)
+            drawn = {"the view": picture} | task.sketch(batch, row, picture, spec.classes)
         if overlay:
             drawn[f"the attention of {overlay}"] = pictures.with_heat(
                 picture, _attention(cache, batch, overlay)[row]
@@ -83,6 +95,7 @@ def _sample_views(cache: Cache) -> list[dict[str, Any]]:
         views.append(
             {
                 "pictures": {caption: _data_url(one) for caption, one in drawn.items()},
+                "text": (cache.input.written(image, spec.preprocessing) or "")[:_CHARACTERS],
                 "file": cache.table.keys[batch.sample_ids[row]],
                 "lines": []
                 if batch.logits is None

@@ -30,7 +30,7 @@ def predict(
     out: Location | None = None,
     **options: Unpack[PredictKeywords],
 ) -> Predictions:
-    """The run's prediction for each file, folder, Pillow image or array of `images`.
+    """The run's prediction for each file, folder, Pillow image, array or text of `images`.
 
     With `out`, masks and boxes are also written there as pictures, at each image's own size.
     """
@@ -39,7 +39,7 @@ def predict(
     task, info = student.task, student.info
     if out is not None and not task.labels_are_placed:
         raise KdcacheError(f"--out draws masks and boxes, and {task.name} has none. Use --json.")
-    source = task.input.given(images, student.reading())
+    source = task.input.cut_for(task.input.given(images, student.reading()), info.preprocessing)
     samples = scan(source)
     labels = Labels.of(task.labels, samples.labels, None, (), len(info.classes))
     stems = (
@@ -53,11 +53,15 @@ def predict(
             ids = batch.sample_ids.tolist()
             prediction = student.predict(batch.inputs)
             shown = Shown(
-                info.classes, settings.threshold, samples.sizes[ids], tuple(batch.inputs.shape[2:])
+                info.classes,
+                settings.threshold,
+                samples.sizes[ids],
+                tuple(batch.inputs.shape[2:]),
+                info.preprocessing,
             )
             for row, described in enumerate(task.describe(prediction, shown)):
                 key = samples.keys[ids[row]]
-                rows.append({"image": key} | described)
+                rows.append({task.input.name: key} | described)
                 if stems:
                     pictures = task.picture(prediction, row, task.input.whole(source, key), shown)
                     rows[-1]["files"] = [

@@ -71,6 +71,7 @@ class Student:
             hashes,
             labelled,
             info.data.find(self.folder) if info.data else None,
+            info.preprocessing,
         )
 
     def stream(self, data: Scanned, batch_size: int | None = None) -> Stream:
@@ -80,7 +81,9 @@ class Student:
             self.info.preprocessing,
         )
         batch_size = (
-            batch_size or self.options.batch_size or kind.inference_batch(preprocessing, device)
+            batch_size
+            or self.options.batch_size
+            or self.task.inference_batch(preprocessing, device)
         )
         return data.stream(kind.viewer(preprocessing), batch_size, device).laid_out(self.layout)
 

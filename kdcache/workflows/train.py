@@ -50,7 +50,9 @@ def _plan(
     stored_val: Place | None,
 ) -> Job:
     task = get_task(options.task)
+    task.input.check_options(options)
     source = task.input.open(data, task.labels, options.reading)
+    source = task.input.cut_for_model(source, task.wanted(spec), options, None)
     augment = task.input.check_augment(options.augment or source.default_augment, task.labels)
     samples = scan(source, options.skip_unreadable)
     classes, reading = samples.classes, source.settled()
@@ -73,17 +75,22 @@ def _plan(
         held_out.check_holdout(held, val)
     chosen = ~held & chosen_share(samples.hashes, options.fraction, source)
     training, named = everything.subset(chosen), None
+    prepared = task.input.learner(task.wanted(spec), options, source, training.samples)
+    network, preprocessing = task.network(prepared, len(classes)), prepared.preprocessing
     if options.holdout:
         validation: Scanned | None = everything.subset(held)
     else:
         named = held_out.named_source(val, stored_val, out, task, reading)
         trained = held_out.Trained(
-            classes, label_map, samples.hashes[chosen], samples.hashes, source.location
+            classes,
+            label_map,
+            samples.hashes[chosen],
+            samples.hashes,
+            source.location,
+            preprocessing,
         )
         validation = held_out.for_validation(named, source, task, trained, options.skip_unreadable)
 
-    prepared = task.input.learner(task.wanted(spec), options, source, training.samples)
-    network, preprocessing = task.network(prepared, len(classes)), prepared.preprocessing
     if not network.classes:
         raise KdcacheError(
             f"Training on labels needs {prepared.model.name} to give {len(classes)} logits."

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
-from torch import Tensor
 
 from kdcache.build.panel import Panel, named_teachers
 from kdcache.build.work import is_fitted
@@ -16,12 +15,13 @@ from kdcache.inputs.batch import Batch
 from kdcache.inputs.source import CODE_KINDS, UnreadableError, content_hash
 from kdcache.keywords import VerifyKeywords
 from kdcache.models.placement import Placement
+from kdcache.padding import widened
 from kdcache.progress import progress, say
 from kdcache.results import Verification
 from kdcache.specs import Location
 from kdcache.store.arrays import GROUP, METADATA, check_metadata, check_part_metadata
 from kdcache.store.columns import read_column
-from kdcache.store.manifest import BACKUP, VIEWS, ArraySpec, read_manifest
+from kdcache.store.manifest import BACKUP, VIEWS, read_manifest
 from kdcache.stream.cache import Cache
 from kdcache.stream.encodings import encoding_of
 from kdcache.stream.replay import ReplayStream
@@ -166,7 +166,9 @@ def _rerun(cache: Cache, teacher: Any, options: VerifyOptions) -> tuple[int, flo
             for name, live in panel.run([own.inputs for own in batches], names).items():
                 cached = batch.features.get(name, batch.logits)
                 assert cached is not None
-                errors = _differences(cache.arrays[name], live, cached)
+                errors = encoding_of(cache.arrays[name]).differences(
+                    live, widened(cached, live.shape[1:])
+                )
                 worst = max(worst, errors.max().item())
                 if not errors.max() <= _TOLERANCE:
                     sample = cache.table.keys[int(batch.sample_ids[errors.argmax()])]
@@ -180,15 +182,3 @@ def _rerun(cache: Cache, teacher: Any, options: VerifyOptions) -> tuple[int, flo
 def _first(stream: ReplayStream, epoch: int) -> Batch:
     with closing(stream.batches(epoch)) as batches:
         return next(batches)
-
-
-def _differences(array: ArraySpec, live: Tensor, cached: Tensor) -> Tensor:
-    """Of each row, as a share of its norm."""
-    encoding = encoding_of(array)
-    again = encoding.decode(encoding.encode(live))
-    # Rounding can swap the last value that a sparse row keeps with the first that it drops. The
-    # one that was kept then is still near the live value, and the one that was dropped is no news.
-    gaps = (again - cached).abs().minimum((live - cached).abs())
-    gaps = gaps * ~encoding.dropped(cached, again)
-    shares: Tensor = gaps.flatten(1).norm(dim=1) / again.flatten(1).norm(dim=1).clamp(min=1e-6)
-    return shares

@@ -24,11 +24,12 @@ from kdcache.inputs.source import Source
 from kdcache.reading import LabelKind, Reading
 from kdcache.specs import Preprocessing, Views
 
-_SMALL_IMAGE, _MANY_IMAGES = 64 * 64, 20_000
+_SMALL_IMAGE, _MANY_IMAGES, _IMAGES_TO_SEE = 64 * 64, 20_000, 300_000
 
 
-class Images(Input):
+class Images(Input[Preprocessing, Views]):
     name, noun = "image", "images"
+    foreign_options = ("max_length", "student_layers", "text_column")
     teacher = staticmethod(choosing.for_teacher)
     fitted = staticmethod(choosing.fitted)
     open_held_out = staticmethod(open_held_out)
@@ -61,6 +62,18 @@ class Images(Input):
 
     def extremes(self, example: Tensor) -> Tensor:
         return 20 * (example + example.new_tensor([1, -1]).view(2, 1, 1, 1))
+
+    def other_batch(self, example: Tensor) -> Tensor:
+        return torch.randn(3, *example.shape[1:], generator=torch.Generator().manual_seed(0))
+
+    def to_named(self, inputs: Tensor) -> dict[str, Tensor]:
+        return {"images": inputs}
+
+    def from_named(self, tensors: Sequence[Tensor]) -> Tensor:
+        return tensors[0]
+
+    def default_epochs(self, samples: int) -> int:
+        return min(max(_IMAGES_TO_SEE // samples, 20), 100)
 
     def check_augment(self, augment: str, labels: LabelKind) -> str:
         parsed = parse_augment(augment)

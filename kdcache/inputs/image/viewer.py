@@ -34,7 +34,7 @@ from kdcache.specs import (
 
 
 @dataclass(frozen=True)
-class ImageViewer(Viewer):
+class ImageViewer(Viewer[Preprocessing]):
     plane = PIXELS
     preprocessing: Preprocessing
     views: Views

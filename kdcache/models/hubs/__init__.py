@@ -1,11 +1,13 @@
 """Models by name from timm, torchvision and Hugging Face."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from kdcache.errors import KdcacheError, reason
 from kdcache.models.hubs import from_timm, from_torchvision, from_transformers
 from kdcache.models.model import Architecture, Model
-from kdcache.specs import ModelKind
+from kdcache.models.text import building as text
+from kdcache.specs import ModelKind, Tokenizing
 
 _HUBS: dict[str, Callable[[str, Architecture, ModelKind, bool], Model]] = {
     "timm": from_timm.load,
@@ -20,12 +22,23 @@ def is_hub_name(name: str) -> bool:
 
 def load(wanted: Architecture, kind: ModelKind, pretrained: bool) -> Model:
     hub, _, name = wanted.name.partition(":")
-    try:
+    with _explained(wanted.name):
         return _HUBS[hub](name, wanted, kind, pretrained)
+
+
+def load_tokenizing(name: str, kind: ModelKind) -> Tokenizing:
+    with _explained(name):
+        return text.tokenizing_of(name.removeprefix("hf:"), kind)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
     except KdcacheError:
         raise
     except Exception as error:  # downloads and constructors raise many types
         raise KdcacheError(
-            f"Cannot load {wanted.name} ({reason(error)}). Check the name and the connection, or "
-            "give a local file with --weights."
+            f"Cannot load {name} ({reason(error)}). Check the name and the connection, or give a "
+            "local file with --weights."
         ) from error

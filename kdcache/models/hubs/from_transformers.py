@@ -10,26 +10,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kdcache.errors import KdcacheError, import_extra
+from kdcache.errors import KdcacheError
 from kdcache.models.describing import describe
 from kdcache.models.hubs import image_text
 from kdcache.models.hubs.processors import read_processor
 from kdcache.models.model import Architecture, Model
+from kdcache.models.text import building as text
+from kdcache.models.text.sentences import SentenceEncoder
+from kdcache.models.text.tokenizers import library
 from kdcache.specs import ModelKind
 
+_WRAPPERS = (image_text.ImageTower, SentenceEncoder)
 # The parts in which a backbone, a classifier and an image-text model of one family differ.
 _POOLER = "pooler"
 _ENDS = {_POOLER, "classifier", "visual_projection", *image_text.TEXT_PARTS}
 
 
 def load(name: str, wanted: Architecture, kind: ModelKind, pretrained: bool) -> Model:
-    transformers = import_extra("transformers", "hf")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    transformers = library()
     if wanted.hub_config:  # from a run: build the architecture it names, and fetch nothing
         config = transformers.AutoConfig.for_model(**_plain_settings(wanted.hub_config))
     else:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if kind in text.KINDS:
+        return text.build(name, config, wanted, kind, pretrained)
     has_head = any("For" in architecture for architecture in config.architectures or ())
     same_count = wanted.classes in (None, config.num_labels)
     if wanted.classes:
@@ -101,7 +105,7 @@ def translate(module: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Ten
     classifier. Only `from_pretrained` knows how they correspond.
     """
     own, found = module.state_dict(), dict(tensors)
-    if not own.keys() <= found.keys() and not isinstance(module, image_text.ImageTower):
+    if not own.keys() <= found.keys() and not isinstance(module, _WRAPPERS):
         family: Any = type(module)
         with torch.random.fork_rng(devices=[]):
             loaded, report = family.from_pretrained(

@@ -19,6 +19,7 @@ from kdcache.inputs.batch import Batch
 from kdcache.inputs.image.kind import IMAGES
 from kdcache.losses.catalogue import Loss
 from kdcache.models.taps import Layer, Layers, tensors_in
+from kdcache.padding import trimmed
 from kdcache.reading import LabelKind
 from kdcache.specs import Form, Head, Layout, ModelKind
 from kdcache.store.arrays import Array
@@ -84,6 +85,8 @@ class Task(ABC):
     layout: ClassVar[Layout] = Layout(kind="vector")  # of the logits
     activation: ClassVar[Literal["softmax", "sigmoid"] | None] = "softmax"
     heads: ClassVar[tuple[Head, ...]] = ("teacher", "probe", "subset", "zero-shot")
+    unnamed_logits: ClassVar[str | None] = None  # their output, where they are no named classes
+    has_onnx: ClassVar[bool] = True
     probe_form: ClassVar[Form] = "pooled"
     # What of a teacher is scored: what the cache stores, or its own `predictor`.
     scored: ClassVar[Literal["logits", "embedding", "predictor"]] = "logits"
@@ -91,6 +94,9 @@ class Task(ABC):
     def gain(self, score: float, other: float) -> float:
         """How much better `score` is than `other`."""
         return other - score if self.lower_is_better else score - other
+
+    def inference_batch(self, preprocessing: Any, device: torch.device) -> int:
+        return self.input.inference_batch(preprocessing, device)
 
     def check_extras(self) -> None:
         for module, extra in self.extras.items():
@@ -108,7 +114,7 @@ class Task(ABC):
     def trace(self, prepared: Prepared) -> Layers:
         module = prepared.model.module
         device = next(iter((*module.parameters(), *module.buffers(), Tensor()))).device
-        inputs = self.input.example(prepared.preprocessing).to(device)
+        inputs = trimmed(self.input.example(prepared.preprocessing)).to(device)
         return Layers(module, lambda batch: self.call(module, batch), inputs, prepared.model.name)
 
     def network(self, prepared: Prepared, classes: int) -> Network:
@@ -148,6 +154,16 @@ class Task(ABC):
 
     def logits_encoding(self, chosen: str | None) -> str:
         return chosen or "fp16"
+
+    def stored_logits(
+        self, prepared: Prepared, inputs: Tensor, values: Tensor, chosen: str | None
+    ) -> Tensor:
+        """The rows to encode, from a teacher's output. `chosen` is --logits."""
+        return values
+
+    def class_count(self, preprocessing: Any, classes: int) -> int:
+        """A model's number of logits, given the number of named classes."""
+        return classes
 
     def anchors(self, layers: Layers) -> str | None:
         """What two models must share for their logits to be comparable."""
@@ -274,6 +290,7 @@ class Shown:
     threshold: float
     sizes: Array  # of the samples as they came
     input_size: tuple[int, ...]
+    preprocessing: Any = None
 
 
 class Constant:

@@ -1,0 +1,1 @@
+"""Text: its files, its tokenizers, and its rows of token ids."""

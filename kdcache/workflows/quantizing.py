@@ -1,0 +1,152 @@
+"""An ONNX export in int8, as far as that keeps its answers."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kdcache.config import ExportOptions
+from kdcache.errors import KdcacheError
+from kdcache.inputs.batch import Batch
+from kdcache.inputs.scan import scan
+from kdcache.models.onnx_files import Named, OnnxModel
+from kdcache.models.onnx_int8 import Quantizer
+from kdcache.progress import progress
+from kdcache.stream.base import Labels, Stream
+from kdcache.stream.cache import Cache
+from kdcache.stream.replay import ReplayStream
+from kdcache.stream.scanned import Scanned
+from kdcache.training import held_out
+from kdcache.workflows.student import Student
+
+_BATCH = 16
+_CALIBRATED, _RANKED, _CHOSEN, _SCORED = 8, 2, 16, 256  # batches
+_MOST_IN_FLOAT = 0.5  # of the layers' weights
+
+
+def quantize(
+    student: Student, path: Path, options: ExportOptions, data: Any, val: Any
+) -> dict[str, Any]:
+    """Replace the file at `path`. Training views choose its layers, and other data judges it."""
+    views, exact, kind = (
+        _training_views(student, options, data),
+        OnnxModel(path),
+        student.task.input,
+    )
+    named = [kind.to_named(batch.inputs) for batch in _first(views, _CALIBRATED + _CHOSEN)]
+    quantizer, tried = Quantizer(path, named[:_CALIBRATED]), named[-_CHOSEN:]
+    expected = _outputs(exact, tried)
+
+    def drift(layers: Sequence[str], batches: int) -> float:
+        quantizer.write(layers, path)
+        return _drift(student, expected[:batches], _outputs(OnnxModel(path), tried[:batches]))
+
+    # Half of the margin, since the judging data will differ from these views.
+    layers, allowed = list(quantizer.layers), options.margin / 2
+    if drift(layers, _CHOSEN) > allowed:
+        costs = {}
+        with progress("Measuring each layer in int8", len(layers), "layers") as advance:
+            for layer in layers:
+                costs[layer] = drift([layer], _RANKED)
+                advance(1)
+        # The dearest for their size stay in float first.
+        layers.sort(key=lambda layer: costs[layer] / quantizer.layers[layer])
+        layers = layers[
+            : _most_that_hold(quantizer, layers, lambda n: drift(layers[:n], _CHOSEN) <= allowed)
+        ]
+        quantizer.write(layers, path)
+    cost = _cost(student, exact, OnnxModel(path), views, val)
+    if student.task.gain(cost["float"], cost["int8"]) > _margin(student, cost, options.margin):
+        raise KdcacheError(
+            f"int8 takes {cost['metric']} from {cost['float']:.2f} to {cost['int8']:.2f} on "
+            f"{cost['measured_on']}, so nothing was written. Export without --quantize, or accept "
+            "the loss with a larger --margin."
+        )
+    return cost | {"layers_in_int8": len(layers), "layers": len(quantizer.layers)}
+
+
+def _most_that_hold(quantizer: Quantizer, layers: Sequence[str], holds: Any) -> int:
+    """Of the first of `layers`, by bisection. Past a point, more float would not be int8 at all."""
+    sizes = torch.tensor([quantizer.layers[layer] for layer in layers]).cumsum(0)
+    low, high = int((sizes < (1 - _MOST_IN_FLOAT) * sizes[-1]).sum()) + 1, len(layers)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if holds(middle) else (low, middle)
+    return low
+
+
+def _margin(student: Student, cost: dict[str, Any], points: float) -> float:
+    """An error has its own units, so there a point is a hundredth of it."""
+    return points * cost["float"] / 100 if student.task.lower_is_better else points
+
+
+def _outputs(model: OnnxModel, batches: Sequence[Named]) -> list[Tensor]:
+    return [next(iter(model(inputs).values())) for inputs in batches]
+
+
+def _drift(student: Student, expected: Sequence[Tensor], found: Sequence[Tensor]) -> float:
+    """In points: the probability that has moved, or for other outputs the share of their spread."""
+    ours, theirs, task = torch.cat(list(found)), torch.cat(list(expected)), student.task
+    if task.activation == "softmax" and not task.is_open_set:
+        # The square, because small moves seldom change an answer, and as often mend one.
+        moved = (ours.softmax(1) - theirs.softmax(1)).abs().sum(1) / 2
+        return 100 * moved.square().mean().item()
+    return 100 * ((ours - theirs).square().mean() / theirs.var(0).mean().clamp(min=1e-12)).item()
+
+
+def _training_views(student: Student, options: ExportOptions, data: Any) -> Stream:
+    info, kind = student.info, student.task.input
+    if location := options.from_cache or (info.cache and info.cache.find(student.folder)):
+        return ReplayStream.of(
+            Cache.open(location, data), [], _BATCH, 0, preprocessing=info.preprocessing
+        )
+    if data is None and info.data is None:
+        raise KdcacheError("This run has no cache to calibrate on. Give --from-cache or --data.")
+    place = info.data.find(student.folder) if data is None and info.data else data
+    samples = scan(source := kind.open(place, info.labels, info.reading, run_code=data is not None))
+    labels = Labels.of(info.labels, samples.labels * 0 - 1, None, (), len(info.classes))
+    viewer = kind.viewer(info.preprocessing)
+    return Scanned(source, samples, labels).stream(viewer, _BATCH, student.placement.device, seed=0)
+
+
+def _first(stream: Stream, count: int | None, epoch: int = 0) -> Iterator[Batch]:
+    with closing(stream.batches(epoch)) as batches:
+        yield from islice(batches, count)
+
+
+def _cost(
+    student: Student, exact: OnnxModel, quantized: OnnxModel, views: Stream, val: Any
+) -> dict[str, Any]:
+    task, info = student.task, student.info
+    batches, measured_on = _first(views, _SCORED, epoch=1), "training views"
+    if source := held_out.named_source(val, info.val, student.folder, task, info.reading):
+        scanned = held_out.for_scoring(source, task, student.trained, False)
+        batches, measured_on = _first(student.stream(scanned), None), str(source)
+    observed: tuple[list[Any], list[Any]] = ([], [])
+    agreements = []
+    for batch in batches:
+        inputs = [task.input.to_named(batch.inputs)]
+        [before], [after] = _outputs(exact, inputs), _outputs(quantized, inputs)
+        if task.activation == "softmax" and not task.is_open_set:
+            agreements.append(
+                (before.argmax(1) == after.argmax(1)).float().reshape(len(batch), -1).mean(1)
+            )
+        else:
+            agreements.append(torch.cosine_similarity(before, after))
+        for observations, prediction in zip(observed, (before, after), strict=True):
+            observations.append(task.observe(prediction, batch))
+    scores = [task.score(one, info.classes).get(task.metric) for one in observed]
+    cost = {
+        "metric": task.metric,
+        "float": scores[0],
+        "int8": scores[1],
+        "measured_on": measured_on,
+    }
+    if None in scores:  # no labels, so compare with the float model's own answers
+        agreement = 100 * torch.cat(agreements).mean().item()
+        cost |= {"metric": "agreement", "float": 100.0, "int8": agreement}
+    return cost
