@@ -26,6 +26,7 @@ class Loss:
     adaptor: Literal["project", "linear", "transformer"] | None = None
     # An anchor's share is its weight. The others' gradients are measured against the anchors'.
     is_anchor: bool = False
+    strength: float = 1.0  # of its measured weight, the part that it gets
     needs_positions: bool = False
     needs_softmax: bool = False
 
@@ -60,8 +61,9 @@ LOSSES = {
     "vector": Loss(losses.vector, _POOLED),
     "sp": Loss(losses.sp, ("map",)),
     "rkd": Loss(losses.rkd, _POOLED, ("distance_weight", "angle_weight")),
-    "pkt": Loss(losses.pkt, _POOLED),
-    "pkdt": Loss(losses.pkdt, _POOLED, adaptor="transformer"),
+    # At full strength these cost a small student more than they teach it.
+    "pkt": Loss(losses.pkt, _POOLED, strength=0.1),
+    "pkdt": Loss(losses.pkdt, _POOLED, adaptor="transformer", strength=0.1),
 }
 
 
@@ -77,7 +79,8 @@ class Share:
 _LABELS_AND_LOGITS = (Share("kd", 0.5), Share("ce", 0.5))
 RECIPES: dict[str, tuple[Share, ...]] = {
     "standard": (*_LABELS_AND_LOGITS, Share("embedding", 1)),
-    "embedding": (Share("kd", 0.5), Share("embedding", 1)),
+    # Lighter, since a general teacher's embedding also holds what the labels say to ignore.
+    "embedding": (*_LABELS_AND_LOGITS, Share("embedding", 0.2)),
     "dense": _LABELS_AND_LOGITS,
     "classification": _LABELS_AND_LOGITS,
     "features": (Share("ce", 0.7), Share("kd", 0.3), Share("feature_mse", 0.5, stages=3)),

@@ -1,5 +1,6 @@
 """A model and everything that it is to be trained on, with the defaults filled in."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,27 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from kdcache.config import FitOptions
 from kdcache.errors import KdcacheError, unknown
 from kdcache.inputs.base import Prepared
 from kdcache.losses.catalogue import Term
-from kdcache.models import builtins
 from kdcache.models.model import Model
-from kdcache.models.placement import evaluating
 from kdcache.models.runs import RunInfo
 from kdcache.models.weights import fingerprint
 from kdcache.store.arrays import Array
 from kdcache.store.files import digest
 from kdcache.stream.base import Stream
-from kdcache.tasks.common.base import Network, Task
+from kdcache.training.defaults import default_decay, default_optimizer, first_rate
 from kdcache.training.objective import Objective
-from kdcache.training.optimizers import muon_operations
 from kdcache.training.spec import RunSpec, as_given
 from kdcache.training.terms import Supply
-
-_MUON_SHARE = 0.5  # the most that its operations may be of a step's own
 
 
 @dataclass(frozen=True)
@@ -68,13 +63,15 @@ def resolve_run(
         raise unknown("loss in loss_options", name, names)
     usual = task.batch_size or task.input.training_batch(prepared.preprocessing, samples)
     batch_size = options.batch_size or usual
-    optimizer = options.optimizer or _optimizer(
-        task, supply.student, batch_size * options.accumulate
-    )
+    samples_a_step = batch_size * options.accumulate
+    optimizer = options.optimizer or default_optimizer(supply.student, samples_a_step)
+    epochs = settled.get("epochs") or options.epochs or task.input.default_epochs(samples)
+    steps = epochs * math.ceil(max(samples, 1) / samples_a_step)
+    rate = options.lr or first_rate(model, optimizer)
     defaults = {
-        "epochs": task.input.default_epochs(samples),
-        "lr": _first_rate(model, optimizer),
-        "weight_decay": 5e-4 if optimizer == "sgd" else 0.05,
+        "epochs": epochs,
+        "lr": rate,
+        "weight_decay": default_decay(model, optimizer, rate, steps),
     }
     given = {name: value for name, value in options if value is not None}
     return RunSpec.model_validate(
@@ -85,25 +82,6 @@ def resolve_run(
         | {"loss": [str(term) for term in terms], "preprocessing": prepared.preprocessing}
         | {"given": as_given(options), "depends_on": {"the model": _digest(model), **depends_on}}
     )
-
-
-def _optimizer(task: Task, network: Network, batch_size: int) -> str:
-    """Counted, not timed, so that the choice is the same on every machine."""
-    inputs = network.layers.inputs
-    with evaluating(network.module), FlopCounterMode(display=False) as counter:
-        task.call(network.module, inputs)
-    step = 3 * counter.get_total_flops() * batch_size / len(inputs)
-    return "muon" if 0 < muon_operations(network) <= _MUON_SHARE * step else "adamw"
-
-
-def _first_rate(model: Model, optimizer: str) -> float:
-    if optimizer == "sgd":
-        return 0.01 if model.pretrained else 0.1
-    rate = 6e-3
-    if not builtins.is_builtin(model.name):
-        is_transformer = any(isinstance(m, nn.LayerNorm) for m in model.module.modules())
-        rate = 1e-3 if is_transformer else 3e-3
-    return float(f"{rate * (2 if optimizer == 'muon' else 1) / (5 if model.pretrained else 1):.2g}")
 
 
 def _digest(model: Model) -> str:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -15,6 +16,8 @@ from kdcache.training.spec import RunSpec
 
 _NEWTON_SCHULZ_STEPS = 5
 _COEFFICIENTS = [(3.4445, -4.7750, 2.0315)]  # of each step's polynomial (Jordan et al., 2024)
+_MUON_SHARE = 0.5  # the most that its operations may be of a step's own
+_RATE_FOR_NEW_PARTS, _MOST_BOOST = 6e-3, 10.0
 _NARROWEST = 8  # a matrix with a shorter side has too little to make orthogonal
 
 
@@ -60,7 +63,7 @@ class Muon(Optimizer):
 
 
 def body_matrices(network: Network) -> list[Tensor]:
-    """What Muon moves: the weights of linear layers and full convolutions, short of the head."""
+    """What Muon can move: the weights of linear layers and full convolutions, short of the head."""
     head = network.layers.by_name.get(PENULTIMATE) if network.classes else None
     return [
         part.weight
@@ -71,32 +74,79 @@ def body_matrices(network: Network) -> list[Tensor]:
     ]
 
 
-def muon_operations(network: Network) -> int:
-    """In one step."""
-    sides = (sorted(weight.flatten(1).shape) for weight in body_matrices(network))
-    return _NEWTON_SCHULZ_STEPS * sum(2 * short**2 * (2 * long + short) for short, long in sides)
+def cheap_matrices(network: Network, samples_a_step: int) -> list[Tensor]:
+    """The body's matrices short of the dearest, or none if that would leave out half of them.
+
+    Operations are counted, not timed, so that the choice is the same on every machine.
+    """
+    matrices = body_matrices(network)
+    costs = np.array([_operations_to_orthogonalise(matrix) for matrix in matrices])
+    allowed = _MUON_SHARE * samples_a_step * _operations_to_train(network)
+    cheap = [
+        matrix
+        for matrix, cost in zip(matrices, costs, strict=True)
+        if costs[costs <= cost].sum() <= allowed
+    ]
+    return cheap if 2 * len(cheap) > len(matrices) else []
+
+
+def _operations_to_orthogonalise(matrix: Tensor) -> int:
+    short, long = sorted(matrix.flatten(1).shape)
+    return _NEWTON_SCHULZ_STEPS * 2 * short**2 * (2 * long + short)
+
+
+def _operations_to_train(network: Network) -> int:
+    """On one sample, forward and back."""
+    return sum(
+        6 * math.prod(layer.shape) * math.prod(part.weight.shape[1:])
+        for layer in network.layers.by_name.values()
+        if layer.path and layer.name != PENULTIMATE
+        if isinstance(part := network.module.get_submodule(layer.path), nn.Linear | nn.Conv2d)
+    )
 
 
 def make_optimizers(objective: Objective, spec: RunSpec) -> list[Optimizer]:
-    """Biases, normalisation layers and whatever the model names get no weight decay."""
+    """Biases, normalisation layers and whatever the model names get no weight decay.
+
+    A group's `boost` multiplies its rate.
+    """
     student: Any = objective.student
     spared = set(student.no_weight_decay()) if hasattr(student, "no_weight_decay") else set()
-    matrices = dict.fromkeys(body_matrices(objective.network) if spec.optimizer == "muon" else ())
-    decayed, plain = list[Tensor](), list[Tensor]()
+    matrices: dict[Tensor, None] = {}
+    if spec.optimizer == "muon":
+        cheap = cheap_matrices(objective.network, spec.batch_size * spec.accumulate)
+        matrices = dict.fromkeys(cheap or body_matrices(objective.network))
+    boost = 1.0
+    if (spec.pretrained or spec.weights) and spec.optimizer != "sgd":
+        boost = float(np.clip(_RATE_FOR_NEW_PARTS / spec.lr, 1, _MOST_BOOST))
+    new = _new_parameters(objective) if boost > 1 else set()
+    decayed, plain, boosted = list[Tensor](), list[Tensor](), list[Tensor]()
     for name, parameter in objective.named_parameters():
         is_spared = name.removeprefix("student.") in spared or _is_position_or_token(name)
-        if is_spared:
+        if is_spared or parameter in new:
             matrices.pop(parameter, None)
         if parameter.requires_grad and parameter not in matrices:
-            (plain if is_spared or parameter.dim() <= 1 else decayed).append(parameter)
+            usual = plain if is_spared or parameter.dim() <= 1 else decayed
+            (boosted if parameter in new else usual).append(parameter)
     groups = [
         {"params": decayed, "weight_decay": spec.weight_decay},
         {"params": plain, "weight_decay": 0.0},
+        {"params": boosted, "weight_decay": 0.0, "boost": boost},
     ]
     if spec.optimizer == "sgd":
         return [torch.optim.SGD(groups, spec.lr, momentum=0.9, nesterov=True, fused=True)]
     optimizers: list[Optimizer] = [torch.optim.AdamW(groups, spec.lr, fused=True)]
     return optimizers + ([Muon(list(matrices), spec.lr, spec.weight_decay)] if matrices else [])
+
+
+def _new_parameters(objective: Objective) -> set[Tensor]:
+    """The adaptors and a head that starts at zero, which lag at the rate of a trained body."""
+    zeroed = (
+        part
+        for part in objective.student.modules()
+        if isinstance(part, nn.Linear | nn.Conv2d) and not part.weight.any()
+    )
+    return {parameter for part in (objective.bound, *zeroed) for parameter in part.parameters()}
 
 
 def _is_position_or_token(name: str) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from kdcache.errors import KdcacheError
 from kdcache.inputs.batch import Batch
 from kdcache.losses.catalogue import Term
 from kdcache.models.placement import Placement
@@ -24,11 +25,13 @@ from kdcache.training.weighting import balanced_weights, gradient_sizes
 from kdcache.training.world import World
 
 BUDGET = 0.2  # of the run's steps
-_RACES, _FEWEST_STEPS, _MOST_STEPS = 4, 16, 1000
+_RATE_RACES, _RATE_STEP = 3, 3.0
+_FEWEST_STEPS, _MOST_STEPS = 32, 1000  # shorter races reward whatever is quickest off the mark
 _SCOUT_STEPS, _MEASURED_BATCHES = 48, 2
-_HELD_BACK, _MOST_HELD_BACK, _FEWEST_HELD_BACK = 0.1, 512, 16
-_RATE_STEP = 3.0
-_CLEAR_LEAD = 0.03  # a short race is noisy, so the first guess stands unless it loses by this share
+_HELD_BACK, _MOST_HELD_BACK, _FEWEST_HELD_BACK = 0.1, 512, 8
+# A race is noisy, so what leads stands until it is beaten by this share of its loss.
+_CLEAR_LEAD, _LEAD_ON_ONE_ROW = 0.03, 0.3
+_STEPS_TO_PAY, _LEAD_TO_DROP = 100, 0.1  # losses on layers slow the first steps, and pay later
 
 
 def tune(
@@ -44,15 +47,15 @@ def tune(
         asked.weight is None and asked.loss.is_on_layers and track.judge != number
         for number, asked in enumerate(objective.terms)
     ]
-    races = _run_races(track, stream, terms, is_open, budget)
-    if races:
-        best = _winner(races)
-        terms = _scaled(terms, is_open, best.strength)
-        spec = spec.model_copy(update={"lr": best.lr, "races": tuple(races)})
+    races, best = _run_races(track, stream, terms, is_open, budget)
+    if best:
         lines = (f"\n  {_describe(race, any(is_open))}" for race in races)
-        say(
-            f"Races of {best.steps} steps, by {terms[track.judge].name} on held-back rows:{''.join(lines)}"
-        )
+        judge = terms[track.judge].name
+        say(f"Races of {best.steps} steps, by {judge} on held-back rows:{''.join(lines)}")
+        terms = _scaled(terms, is_open, best.strength)
+        # A long run does best at a lower rate than a short one, so go only half way up.
+        lr = best.lr if best.lr <= spec.lr else float(f"{math.sqrt(best.lr * spec.lr):.2g}")
+        spec = spec.model_copy(update={"lr": lr, "races": tuple(races)})
     return spec.model_copy(update={"loss": tuple(map(str, terms))}), terms
 
 
@@ -68,50 +71,51 @@ def _scaled(terms: Sequence[Term], is_open: Sequence[bool], strength: float) -> 
     ]
 
 
-def _winner(races: Sequence[Race]) -> Race:
-    best = races[0]
-    for race in races[1:]:
-        if race.loss is not None and (
-            best.loss is None or race.loss < best.loss * (1 - _CLEAR_LEAD)
-        ):
-            best = race
-    return best
-
-
 def _run_races(
     track: "_Track", stream: Stream, terms: Sequence[Term], is_open: Sequence[bool], budget: int
-) -> list[Race]:
-    spec = track.spec
-    races_rate = "lr" not in spec.given
-    held = _held_back(stream, spec.seed)
+) -> tuple[list[Race], Race | None]:
+    """All that were run, and the winner. Where the budget is short, the rate comes first."""
+    spec, held = track.spec, _held_back(stream, track.spec.seed)
     scoring = math.ceil(held.sum() / 3 / spec.batch_size / track.world.size)  # in steps
-    most = (_RACES - 1 if races_rate else 1) + any(is_open)
-    steps = min(budget // most - scoring, _MOST_STEPS)
-    if most < 2 or steps < _FEWEST_STEPS or held.sum() < _FEWEST_HELD_BACK:
-        return []
-    training, scored, races = stream.only(~held), stream.only(held), []
-    if not (training.rows(0) >= 2 * track.world.size and scored.rows(0) >= 2):
-        return []
+    races_rate = "lr" not in spec.given and budget // (_FEWEST_STEPS + scoring) >= _RATE_RACES
+    rates = _RATE_RACES if races_rate else 1
+    races_strength = any(is_open) and budget // (_STEPS_TO_PAY + scoring) > rates
+    if not (races_rate or races_strength) or held.sum() < _FEWEST_HELD_BACK:
+        return [], None
+    steps = min(budget // (rates + races_strength) - scoring, _MOST_STEPS)
+    training, scored = stream.only(~held), stream.only(held)
+    if min(training.rows(0), scored.rows(0)) < 2 * track.world.size:
+        return [], None
+    races, clear = [], max(_CLEAR_LEAD, _LEAD_ON_ONE_ROW / math.sqrt(held.sum()))
 
-    def wins(lr: float, strength: float = 1.0) -> bool:
-        lr = float(f"{lr:.2g}")
+    def run(lr: float, strength: float = 1.0) -> Race:
         loss = track.race(training, scored, _scaled(terms, is_open, strength), lr, steps)
         races.append(Race(lr=lr, strength=strength, steps=steps, loss=loss))
-        return _winner(races) is races[-1]
+        return races[-1]
 
-    wins(spec.lr)
+    best = first = run(spec.lr)
     if races_rate:
-        goes_on = wins(spec.lr * _RATE_STEP)
-        wins(spec.lr * _RATE_STEP**2 if goes_on else spec.lr / _RATE_STEP)
-    if any(is_open):
-        wins(_winner(races).lr, 0.0)
-    return races
+        best = _better(best, run(float(f"{spec.lr * _RATE_STEP:.2g}")), clear)
+        factor = 1 / _RATE_STEP if best is first else _RATE_STEP**2
+        best = _better(best, run(float(f"{spec.lr * factor:.2g}")), clear)
+    if races_strength:
+        best = _better(best, run(best.lr, 0.0), max(clear, _LEAD_TO_DROP))
+    return races, best
+
+
+def _better(leader: Race, challenger: Race, lead: float) -> Race:
+    if challenger.loss is None:
+        return leader
+    if leader.loss is None or challenger.loss < leader.loss - lead * abs(leader.loss):
+        return challenger
+    return leader
 
 
 def _held_back(stream: Stream, seed: int) -> np.ndarray:
+    """A tenth of the samples, or up to a quarter where they are few."""
     samples = np.flatnonzero(stream.included)
-    size = min(int(_HELD_BACK * len(samples)), _MOST_HELD_BACK)
-    held = np.zeros_like(stream.included)
+    size = int(np.clip(_HELD_BACK * len(samples), 2 * _FEWEST_HELD_BACK, _MOST_HELD_BACK))
+    size, held = min(size, len(samples) // 4), np.zeros_like(stream.included)
     held[np.random.default_rng([seed, 3]).choice(samples, size, replace=False)] = True
     return held
 
@@ -142,6 +146,7 @@ class _Track:
         objective, terms = self.objective, self.objective.terms
         if len(terms) == 1:
             return [replace(terms[0], weight=1.0)]
+        weights = [0.0] * len(terms)
         with undone(objective), closing(self._batches(stream)) as batches:
             stepper = Stepper(objective, objective, self.spec, self.placement)
             for step in range(steps + 1):
@@ -150,10 +155,16 @@ class _Track:
                     sizes = np.mean(
                         [gradient_sizes(objective, b, self.placement) for b in measured], 0
                     )
-                    weights = balanced_weights(terms, np.mean(self.world.gather(sizes), 0))
+                    weights = balanced_weights(terms, np.mean(self.world.gather(sizes), 0), weights)
                     objective.weights.copy_(torch.tensor(weights))
                 if step < steps:
                     self._step(stepper, batches, self.spec.lr * min(1, (step + 1) / steps) / 2)
+        for term, weight in zip(terms, weights, strict=True):
+            if not weight:
+                raise KdcacheError(
+                    f"The loss {term.label} cannot be weighed: its gradient, or that of the other "
+                    "losses, is zero or not finite. Drop it, or choose other layers."
+                )
         return [replace(term, weight=weight) for term, weight in zip(terms, weights, strict=True)]
 
     def race(
@@ -188,7 +199,7 @@ class _Track:
         stepper.update(rate)
 
     def _score(self, stream: Stream) -> float:
-        """With each batch's own statistics, since BatchNorm's running ones lag in so short a run."""
+        """With each batch's own statistics, since BatchNorm's running ones lag in a short run."""
         total, rows = torch.zeros((), device=self.placement.device), 0
         edges = batch_edges(stream.rows(0), stream.batch_size, self.world.share, no_single=True)
         for part in self.objective.modules():

@@ -18,7 +18,8 @@ _HALF_SCALE = 256.0  # keeps small gradients from vanishing in fp16
 def gradient_sizes(objective: Objective, batch: Batch, placement: Placement) -> Array:
     """For each term without a weight: its gradient's norm, and that of the others together.
 
-    Both are over the student's parameters that the term reaches.
+    Both are over the student's parameters that the term reaches. Where the others do not reach
+    those, as behind a head that starts at zero, theirs is over all.
     """
     parameters = [p for p in objective.student.parameters() if p.requires_grad]
     scale = _HALF_SCALE if placement.dtype == torch.float16 else 1.0
@@ -37,23 +38,21 @@ def gradient_sizes(objective: Objective, batch: Batch, placement: Placement) -> 
     for number in set(range(len(values))) - fixed.keys():
         own = gradients(values[number])
         shared = [theirs for ours, theirs in zip(own, reference, strict=True) if ours is not None]
-        sizes[number] = norm(own), norm(shared)
+        sizes[number] = norm(own), norm(shared) or norm(reference)
     return sizes
 
 
-def balanced_weights(terms: Sequence[Term], sizes: Array) -> list[float]:
-    """Until both gradients exist, as behind a head that starts at zero, a term waits at 0."""
+def balanced_weights(terms: Sequence[Term], sizes: Array, earlier: Sequence[float]) -> list[float]:
+    """Gradients then stand to each other as the shares do. Without both, `earlier` stands."""
     fixed = _fixed_weights(terms)
-    # The shares of a recipe are of one whole, of which the anchors have only a part.
-    whole = (
-        sum(term.share for number, term in enumerate(terms) if number in fixed)
-        if any(t.share != 1 for t in terms)
-        else 1
-    )
-    weights = []
-    for number, (term, (own, reference)) in enumerate(zip(terms, sizes.tolist(), strict=True)):
-        ratio = reference / own if 0 < own < np.inf and reference < np.inf else 0.0
-        weights.append(fixed.get(number, float(f"{term.share / whole * ratio:.3g}")))
+    # Of a recipe, the fixed terms have their own shares. Named ones count as one whole together.
+    is_recipe = any(term.share != 1 for term in terms)
+    whole = sum(terms[number].share for number in fixed) if is_recipe else 1
+    weights = [fixed.get(number, weight) for number, weight in enumerate(earlier)]
+    for number, (own, reference) in enumerate(sizes.tolist()):
+        if 0 < own < np.inf and 0 < reference < np.inf:
+            share = terms[number].share * terms[number].loss.strength / whole
+            weights[number] = float(f"{share * reference / own:.3g}")
     return weights
 
 
