@@ -44,6 +44,11 @@ class Batch:
     def attention_mask(self) -> Tensor:
         return (self.inputs != PAD).long()
 
+    @property
+    def is_untaught(self) -> bool:
+        """As are chats without an answer."""
+        return self.next_tokens is not None and bool((self.next_tokens == PAD).all())
+
     def trimmed(self) -> "Batch":
         """With every row of tokens cut to the longest."""
         if (inputs := trimmed(self.inputs)).shape == self.inputs.shape:

@@ -1,6 +1,7 @@
 """Finding out early that a run cannot work, and at its end that it has not."""
 
 from contextlib import closing
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -18,7 +19,8 @@ _ROWS_TO_JUDGE = 8
 
 def first_batch(stream: Stream) -> Batch:
     with closing(stream.batches(0)) as batches:
-        return next(batches)
+        first = next(batches)
+        return next((batch for batch in chain([first], batches) if not batch.is_untaught), first)
 
 
 def trial_step(objective: Objective, batch: Batch, placement: Placement) -> bool:
@@ -53,6 +55,12 @@ def trial_step(objective: Objective, batch: Batch, placement: Placement) -> bool
                 f"{name} cannot train on a batch of shape {tuple(batch.inputs.shape)} "
                 f"({reason(error)}). Raise --batch-size or --image-size."
             ) from error
+        if not any(p.grad is not None and p.grad.any() for p in objective.student.parameters()):
+            labels = ", ".join(term.label for term in objective.terms)
+            raise KdcacheError(
+                f"The loss {labels} cannot move: its gradient is zero for all of {name}. Choose "
+                "other losses or layers."
+            )
         return any(parameter.grad is None for parameter in trained)
 
 

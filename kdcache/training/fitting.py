@@ -132,6 +132,7 @@ def _resumed(job: Job, out: Path) -> RunSpec | None:
 
 def _as_options(spec: RunSpec, losses: Sequence[str]) -> str:
     options = [f"--optimizer {spec.optimizer}", f"--lr {spec.lr:g}"]
+    options.append(f"--weight-decay {spec.weight_decay:g}")
     if losses != ["ce=1"]:
         options += [*(f"--loss {loss}" for loss in losses), f"--temperature {spec.temperature:g}"]
     return " ".join(options)

@@ -47,7 +47,7 @@ class Stepper:
             nn.utils.clip_grad_norm_(self.objective.parameters(), self.spec.clip)
         for optimizer in moving:
             for group in optimizer.param_groups:
-                group["lr"] = rate
+                group["lr"] = rate * group.get("boost", 1)
             self.scaler.step(optimizer)
             optimizer.zero_grad()
         self.scaler.update()
