@@ -52,7 +52,7 @@ def test_cached_targets_are_the_live_teachers_at_any_batch_size_and_padding(made
 
 def test_a_student_of_another_depth_width_and_head_count_learns_and_ships(made, tmp_path):
     run, student = tmp_path / "run", texts.bert(tmp_path / "small", width=16)
-    result = kdcache.distill(made / "cache", student, run, epochs=10, lr=4e-3)
+    result = kdcache.distill(made / "cache", student, run, epochs=14, lr=1e-2)
     first, last = result["epochs"][0], result["epochs"][-1]
     assert {name.partition("@")[0] for name in last["terms"]} == {
         "ce",

@@ -88,7 +88,7 @@ class Head:
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
         bias = None if self.bias is None else self.bias.to(dtype)
         tensors = hidden.to(dtype), self.weight.to(dtype), bias
-        picked: Tensor = _Picked.apply(*tensors, ids, self.scale, self.cap)  # type: ignore[no-untyped-call]
+        picked: Tensor = _Picked.apply(*tensors, ids, self.scale, self.cap)
         return picked
 
 

@@ -71,7 +71,7 @@ def read_pooling(name: str, config: Any, with_weights: bool) -> tuple[Pooling, d
     """And the weights of its dense layers. With no files, as sentence-transformers would pool."""
     is_causal = any(x.endswith(("CausalLM", "LMHeadModel")) for x in config.architectures or ())
     modes, normalize = ["lasttoken" if is_causal else "mean"], False
-    dense, weights = list[Dense](), {}
+    dense, weights = list[Dense](), dict[str, Tensor]()
     for part in _settings(name, "modules.json"):
         kind, folder = part["type"].rpartition(".")[2], part["path"]
         own = _settings(name, f"{folder}/config.json") if kind in ("Pooling", "Dense") else {}
