@@ -1,6 +1,6 @@
 """A teacher's distribution over a vocabulary as a few entries, and the loss against them.
 
-Entries are (..., K, 2): a token's id, and its weight.
+Entries are (..., K, 2): a token's id, and its weight. The ids rise.
 """
 
 import torch
@@ -14,7 +14,8 @@ _LEAST = 1e-20
 
 def top_entries(probabilities: Tensor, count: int) -> Tensor:
     """The likeliest tokens, and one entry for all the others."""
-    weights, ids = probabilities.topk(count)
+    ids = probabilities.topk(count, sorted=False).indices.sort().values
+    weights = probabilities.gather(1, ids)
     tail = probabilities.scatter(1, ids, 0).sum(1, keepdim=True)
     ids = torch.cat([ids, torch.full_like(ids[:, :1], TAIL)], 1)
     return torch.stack([ids.float(), torch.cat([weights, tail], 1)], -1)

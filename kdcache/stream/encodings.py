@@ -159,17 +159,25 @@ class TopAnchors(Encoding):
 
 
 class Entries(Encoding):
-    """For (tokens, K, 2): ids and their weights, which the task has already chosen."""
+    """For (tokens, K, 2): rising ids and their weights, which the task has already chosen.
+
+    The parts are made to compress: the bytes of the gaps between ids lie apart, and the many
+    weights that equal the least become zeros.
+    """
 
     def encode(self, rows: Tensor) -> Parts:
-        ids = rows[..., 0].long()
-        # Apart, the high bytes compress to almost nothing.
-        low, high = (ids & 0xFFFF).to(torch.uint16), (ids >> 16).to(torch.uint8)
-        return {"values": rows[..., 1].half(), "ids": low, "high": high}
+        ids, weights = rows[..., 0].long(), rows[..., 1]
+        gaps, least = (
+            ids.diff(prepend=torch.zeros_like(ids[..., :1])),
+            weights.amin(-1, keepdim=True),
+        )
+        parts = {f"gaps{n}": (gaps >> 8 * n & 0xFF).to(torch.uint8) for n in range(3)}
+        return parts | {"least": least.half(), "excess": (weights - least).half()}
 
     def decode(self, parts: Parts, temperature: float = 1.0) -> Tensor:
-        ids = parts["ids"].float() + parts["high"].float() * 0x10000
-        return torch.stack([ids, parts["values"].float()], -1)
+        gaps = parts["gaps0"].long() + (parts["gaps1"].long() << 8) + (parts["gaps2"].long() << 16)
+        weights = parts["least"].float() + parts["excess"].float()
+        return torch.stack([gaps.cumsum(-1).float(), weights], -1)
 
     def differences(self, live: Tensor, cached: Tensor) -> Tensor:
         """By the weights in order, since rounding changes which of the light tokens are drawn."""

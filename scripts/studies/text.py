@@ -90,12 +90,12 @@ def language(data: Path, work: Path, size: int | None) -> None:
 
     built = kdcache.build_cache(f"hf:{GPT2}", train, work / "sampled", **task)
     count = built["teacher"]["training"]["tokens"]
-    report("sample24", tokens=count, bytes_a_token=built["arrays"]["logits"]["bytes"] / count)
+    report("sample48", tokens=count, bytes_a_token=built["arrays"]["logits"]["bytes"] / count)
     kdcache.train(student, train, work / "alone", **shared, **task)
     score("alone")
     kdcache.distill(work / "sampled", student, work / "default", **shared)
     score("default")
-    kdcache.build_cache(f"hf:{GPT2}", train, work / "top", logits="top24", **task)
+    kdcache.build_cache(f"hf:{GPT2}", train, work / "top", logits="top32", **task)
     losses = ["ce=0.5", f"{__file__}:renormalised=0.5"]
     kdcache.distill(work / "top", student, work / "renormalised", loss=losses, **shared)
     score("renormalised")
@@ -166,8 +166,8 @@ def angles(data: Path, work: Path, size: int | None) -> None:
 
     exact, top = gradient(-(whole * logs).sum(1).mean()), tokens.top_entries(whole, 128)
     for name, entries, loss in (
-        ("sample24", batch.logits[real], tokens.sparse_kd),
-        ("top24", tokens.top_entries(whole, 24), tokens.sparse_kd),
+        ("sample48", batch.logits[real], tokens.sparse_kd),
+        ("top32", tokens.top_entries(whole, 32), tokens.sparse_kd),
         ("top128, renormalised", top, renormalised),
     ):
         picked = logs.gather(1, entries[..., 0].long().clamp(max=logs.shape[1] - 1))

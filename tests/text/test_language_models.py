@@ -7,6 +7,7 @@ import kdcache
 from kdcache import KdcacheError
 from kdcache.losses import sparse_kd, tokens
 from kdcache.models.text import head as heads
+from kdcache.stream.encodings import make_encoding
 from tests import texts
 
 LM = {"task": "causal-lm", "max_length": 16}
@@ -178,3 +179,15 @@ def test_what_would_be_wrong_is_refused(made, tmp_path):
     broken.write_text('{"messages": [{"role": "user", "content": "a"}]}\n{"messages": "hello"}')
     with pytest.raises(KdcacheError, match="line 2 is not a list of messages"):
         kdcache.build_cache(made / "teacher", broken, tmp_path / "cache", **LM)
+
+
+def test_entries_survive_their_encoding_past_16_bit_ids():
+    shares = (torch.randn(6, 150_000) * 4).softmax(1)
+    for entries in (
+        tokens.top_entries(shares, 9),
+        tokens.sampled_entries(shares, 10, torch.rand(6)),
+    ):
+        encoding = make_encoding("sample10-entries", (6, 10, 2), -1)
+        [again] = encoding.decode(encoding.encode(entries[None]))
+        assert again[..., 0].equal(entries[..., 0]) and again[..., 0].max() > 1 << 16
+        assert again[..., 1].allclose(entries[..., 1], rtol=1e-3)
