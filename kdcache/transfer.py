@@ -7,6 +7,11 @@ import torch
 from numpy.typing import NDArray
 
 
+def staging(device: torch.device) -> torch.device:
+    """Where a background thread may put data for `device`. MPS aborts if two threads use it."""
+    return device if device.type == "cuda" else torch.device("cpu")
+
+
 def to_device(values: NDArray[Any] | torch.Tensor, device: torch.device) -> torch.Tensor:
     """Through pinned memory on CUDA, so that the host does not wait for the device."""
     if isinstance(values, np.ndarray):

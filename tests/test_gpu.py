@@ -1,8 +1,10 @@
+import json
+
 import pytest
 import torch
 
 import kdcache
-from tests import zoo
+from tests import texts, zoo
 from tests.support import build
 
 pytestmark = pytest.mark.gpu
@@ -88,3 +90,32 @@ def test_a_step_never_waits_for_the_gpu(images, tmp_path, monkeypatch):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(run["epochs"]) == 2
+
+
+def test_images_that_do_not_fit_on_the_gpu_are_kept_on_the_host(cache, monkeypatch):
+    from kdcache.inputs.pool import Decoder
+
+    decoded, decode = [], Decoder.decode
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (4 * 10_000, 1 << 30))
+    monkeypatch.setattr(Decoder, "decode", lambda *call: decoded.append(1) or decode(*call))
+    on_gpu, on_cpu = (kdcache.CachedDataset(cache, 16, device=x) for x in ("cuda", "cpu"))
+    for _ in range(2):
+        decoded.clear()
+        for ours, theirs in zip(on_gpu, on_cpu, strict=True):
+            torch.testing.assert_close(ours.images.cpu(), theirs.images, atol=1e-3, rtol=0)
+    assert not decoded
+
+
+@pytest.mark.parametrize("task", ["text-classification", "text-embedding", "causal-lm"])
+def test_text_builds_and_trains_in_mixed_precision(tmp_path, task):
+    is_lm, options = task == "causal-lm", {"device": "cuda", "precision": "auto"}
+    model = (texts.language_model if is_lm else texts.bert)(tmp_path / "model", weights=True)
+    settings = json.loads((model / "config.json").read_text()) | {"attn_implementation": "eager"}
+    (model / "config.json").write_text(json.dumps(settings))
+    data = (texts.write_prose if is_lm else texts.write_reviews)(tmp_path / "data")
+    own = {"head": "probe"} if task == "text-classification" else {"ignore_labels": True}
+    own |= {"task": task, "max_length": 24, "recipe": "transformer"}
+    kdcache.build_cache(model, data, tmp_path / "cache", **own, **options)
+    assert kdcache.verify(tmp_path / "cache", model, device="cpu")["ok"]
+    run = kdcache.distill(tmp_path / "cache", model, tmp_path / "run", epochs=3, lr=3e-3, **options)
+    assert run["epochs"][-1]["loss"] < run["epochs"][0]["loss"]

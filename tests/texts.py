@@ -1,4 +1,4 @@
-"""Tiny Hugging Face models and texts for them. A text's class is the side that most of its words take."""
+"""Tiny Hugging Face models, and texts whose class is the side that most of their words take."""
 
 import json
 
@@ -8,7 +8,11 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 GOOD, BAD = ["good", "fine", "great", "nice"], ["bad", "poor", "awful", "dull"]
-WORDS = [*GOOD, *BAD, *"the a film was is and very plot user assistant".split()]
+WORDS = [
+    *GOOD,
+    *BAD,
+    *["the", "a", "film", "was", "is", "and", "very", "plot", "user", "assistant"],
+]
 MARKS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "<end>"]
 TEMPLATE = "{% for m in messages %}{{ m.role }} {{ m.content }} <end> {% endfor %}"
 SHAPE = {"num_attention_heads": 2, "intermediate_size": 64, "max_position_embeddings": 64}
@@ -45,7 +49,9 @@ def language_model(folder, family="llama", weights=False, spare=0, words=WORDS, 
         family,
         vocab_size=save_tokenizer(folder, words, False, chat_template=TEMPLATE) + spare,
         **SHAPE | {"hidden_size": 32, "num_hidden_layers": 2, "num_key_value_heads": 1} | more,
-        **{"pad_token_id": 0, "bos_token_id": None, "eos_token_id": 4},
+        pad_token_id=0,
+        bos_token_id=None,
+        eos_token_id=4,
     )
     torch.manual_seed(0)
     made = transformers.AutoModelForCausalLM.from_config(config) if weights else config
@@ -72,7 +78,7 @@ def write_reviews(folder):
 
 
 def write_prose(folder):
-    """Each sentence has 16 equally likely forms in 5 tokens, so the best perplexity is 1.74."""
+    """A sentence has 16 equally likely forms in 5 tokens, so the best perplexity is 1.74."""
     folder.mkdir(parents=True)
     for seed, (name, count) in enumerate((("train", 600), ("valid", 100))):
         rng = np.random.default_rng(seed)

@@ -52,6 +52,10 @@ class Viewer(ABC, Generic[P]):
     @abstractmethod
     def input_bytes(self) -> int: ...
 
+    def lengths(self, sizes: Array) -> Array | None:
+        """Of samples, where a batch costs as much as its longest."""
+        return None
+
     def can_render(self, other: "Viewer[P]") -> bool:
         """Whether the planes that `other` decodes serve this one too."""
         return True

@@ -11,7 +11,7 @@ from kdcache.errors import KdcacheError
 from kdcache.inputs.base import Planes, Viewer
 from kdcache.inputs.source import Array, Source, UnreadableError, are_worth_threads, content_hash
 from kdcache.threads import core_count, map_in_threads
-from kdcache.transfer import to_device
+from kdcache.transfer import staging, to_device
 
 
 class Decoder:
@@ -57,25 +57,32 @@ class Decoder:
 
 
 class Pool:
-    """Keeps the first samples that fit `budget`. Reads are random, so no policy would beat that."""
+    """Keeps the first samples that fit `budget`. Reads are random, so no policy would beat that.
+
+    On CUDA the first are kept on the GPU, and `budget` holds the next on the host.
+    """
 
     def __init__(self, decoder: Decoder, budget: int, device: torch.device) -> None:
         self.decoder, self._budget = decoder, budget
-        self._device = device if device.type == "cuda" else torch.device("cpu")
+        self._device = staging(device)
+        self._host = Pool(decoder, budget, torch.device("cpu")) if device.type == "cuda" else None
+        self._first = 0  # the sample that is kept in the first place
         self._kept: Planes = {}
         self._present: Array = np.zeros(0, bool)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_kept": {}, "_present": np.zeros(0, bool)}
 
-    def reserve(self, example: Mapping[str, Array]) -> None:
+    def reserve(self, example: Mapping[str, Array], first: int = 0) -> None:
         """Set the memory aside. Workers forked after this share it, and fill it for each other."""
         budget = self._budget
         if self._device.type == "cuda":
             budget = torch.cuda.mem_get_info(self._device)[0] // 4
         count = len(self.decoder.keys)
-        capacity = min(count, budget // sum(values[0].nbytes for values in example.values()))
-        self._present = _shared((count,), np.dtype(bool))
+        capacity = min(count - first, budget // sum(x[0].nbytes for x in example.values()))
+        self._present, self._first = _shared((count,), np.dtype(bool)), first
+        if self._host:
+            self._host.reserve(example, capacity)
         for name, values in example.items():
             shape = (capacity, *values.shape[1:])
             if self._device.type == "cuda":
@@ -89,19 +96,23 @@ class Pool:
             self.reserve(self.decoder.decode(samples[:1]))
         present = self._present[samples]
         if present.all():
-            return {name: self._take(kept, samples) for name, kept in self._kept.items()}
+            return {
+                name: self._take(kept, samples - self._first) for name, kept in self._kept.items()
+            }
         missing, inverse = np.unique(samples[~present], return_inverse=True)
-        fitting = missing[
-            missing < len(self._kept[self.decoder.viewer.plane])
-        ]  # sorted, so these come first
+        places = missing - self._first
+        fitting = np.flatnonzero(
+            (places >= 0) & (places < len(self._kept[self.decoder.viewer.plane]))
+        )
         order = np.argsort(np.concatenate([np.flatnonzero(present), np.flatnonzero(~present)]))
+        decoded = self._host.get(missing) if self._host else self.decoder.decode(missing)
         planes = {}
-        for name, values in self.decoder.decode(missing).items():
+        for name, values in decoded.items():
             kept, fresh = self._kept[name], to_device(values, self._device)
-            kept[to_device(fitting, self._device)] = fresh[: len(fitting)]
-            both = torch.cat([self._take(kept, samples[present]), self._take(fresh, inverse)])
-            planes[name] = self._take(both, order)
-        self._present[fitting] = True
+            kept[to_device(places[fitting], self._device)] = self._take(fresh, fitting)
+            both = [self._take(kept, samples[present] - self._first), self._take(fresh, inverse)]
+            planes[name] = self._take(torch.cat(both), order)
+        self._present[missing[fitting]] = True
         return planes
 
     def _take(self, values: torch.Tensor, rows: Array) -> torch.Tensor:

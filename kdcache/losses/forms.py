@@ -46,7 +46,11 @@ def resize(maps: Tensor, size: tuple[int, ...]) -> Tensor:
     if maps.shape[2:] == size:
         return maps
     if maps.shape[2] >= size[0] and maps.shape[3] >= size[1]:
-        return F.adaptive_avg_pool2d(maps, (size[0], size[1]))
+        # MPS pools only to sizes that divide.
+        is_uneven = maps.is_mps and bool(maps.shape[2] % size[0] or maps.shape[3] % size[1])
+        return F.adaptive_avg_pool2d(maps.cpu() if is_uneven else maps, (size[0], size[1])).to(
+            maps.device
+        )
     return F.interpolate(maps, size, mode="bilinear")
 
 

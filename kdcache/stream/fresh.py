@@ -9,6 +9,7 @@ import numpy as np
 from kdcache.inputs.pool import Pool
 from kdcache.store.arrays import Array
 from kdcache.stream.base import Slab, Stream, with_partners
+from kdcache.stream.order import by_like_length
 
 
 @dataclass(kw_only=True)
@@ -24,6 +25,8 @@ class FreshStream(Stream):
         order = np.flatnonzero(self.included)
         if self.seed is not None:
             order = order[rng.permutation(len(order))]
+            if (lengths := viewer.lengths(self.sizes[order])) is not None:
+                order = by_like_length(order, lengths)
         parameters = viewer.draw(rng, self.sizes[order])
         partners = order[np.arange(len(order)) + viewer.mixing(parameters)[0]]
         for start, stop in pairwise(edges):

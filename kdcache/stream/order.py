@@ -19,6 +19,7 @@ class Share:
 
 
 WHOLE = Share()
+_WAVE = 512
 
 
 def batch_edges(rows: int, batch_size: int, share: Share, no_single: bool = False) -> Array:
@@ -38,6 +39,18 @@ def batch_edges(rows: int, batch_size: int, share: Share, no_single: bool = Fals
     return edges[low : high + 1]
 
 
+def by_like_length(order: Array, lengths: Array) -> Array:
+    """`order` with neighbours of like `lengths`, so that a batch has little padding.
+
+    Lengths rise and fall in waves, which serves every batch size and every place to resume from.
+    """
+    waves = []
+    for start in range(0, len(order), _WAVE):
+        rising = start + np.argsort(lengths[start : start + _WAVE], kind="stable")
+        waves += [rising[::2], rising[1::2][::-1]]
+    return order[np.concatenate(waves)]
+
+
 @dataclass(frozen=True)
 class Window:
     """Spans that are read together, and the order in which their rows are served."""
@@ -50,12 +63,18 @@ class Window:
 
 
 def windows(
-    served: Array, span: int, window_spans: int, seed: list[int] | None, start: int, stop: int
+    served: Array,
+    span: int,
+    window_spans: int,
+    seed: list[int] | None,
+    start: int,
+    stop: int,
+    lengths: Array | None = None,
 ) -> Iterator[Window]:
     """The windows that hold rows `start` to `stop` of the epoch, cut to those rows.
 
     `served` marks the slots to serve, and its length is a multiple of `span`. With no seed, slots
-    come in their stored order.
+    come in their stored order. `lengths` are those of each slot's text.
     """
     by_span = served.reshape(-1, span)
     counts = by_span.sum(axis=1)
@@ -70,4 +89,6 @@ def windows(
             rows = np.flatnonzero(by_span[group])
             if seed is not None:
                 rows = np.random.default_rng([*seed, number + 1]).permutation(rows)
+                if lengths is not None:
+                    rows = by_like_length(rows, lengths[Window(group, rows).slots(span)])
             yield Window(group, rows[max(start - first, 0) : stop - first])

@@ -24,7 +24,7 @@ from kdcache.stream.cache import Cache
 from kdcache.stream.encodings import encoding_of
 from kdcache.stream.order import Window, windows
 from kdcache.threads import map_in_threads, prefetch
-from kdcache.transfer import to_device
+from kdcache.transfer import staging, to_device
 
 # Shares of the memory budget. Up to three windows exist at once; decoded samples get a half.
 _WINDOW_SHARE = 1 / 8
@@ -133,7 +133,10 @@ class ReplayStream(Stream):
     def _slabs(self, epoch: int, edges: list[int]) -> Iterator[Slab]:
         view = epoch % self.cache.views
         seed = None if self.seed is None else [self.seed, epoch]
-        plan = windows(self.served(view), self._span, self._window_spans, seed, edges[0], edges[-1])
+        lengths = self._viewer.lengths(self.cache.table.sizes[self.cache.samples_by_slot])
+        plan = windows(
+            self.served(view), self._span, self._window_spans, seed, edges[0], edges[-1], lengths
+        )
         with closing(prefetch((self._load(window, epoch) for window in plan), 1)) as loaded:
             used = 0
             rows = slots = np.zeros(0, np.int64)
@@ -198,7 +201,7 @@ class ReplayStream(Stream):
         views = joined.pop(VIEWS)
         targets = {
             name: {
-                part: to_device(values, self.renderer.device)
+                part: to_device(values, staging(self.renderer.device))
                 for part, values in joined.pop(name).items()
             }
             for name in self.names
@@ -207,13 +210,15 @@ class ReplayStream(Stream):
             planes = self.pool.get(with_partners(views["samples"], views["partners"]))
         else:
             planes = {
-                name: to_device(np.concatenate(list(parts.values())), self.renderer.device)
+                name: to_device(np.concatenate(list(parts.values())), staging(self.renderer.device))
                 for name, parts in joined.items()
             }
         return Slab(views["samples"], views["partners"], views["values"], planes, targets, view)
 
     def _targets(self, slab: Slab) -> dict[str, Tensor]:
         return {
-            name: self._encodings[name].decode(parts, self.temperature)
+            name: self._encodings[name].decode(
+                {k: to_device(v, self.renderer.device) for k, v in parts.items()}, self.temperature
+            )
             for name, parts in slab.targets.items()
         }

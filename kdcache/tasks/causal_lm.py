@@ -15,6 +15,7 @@ from kdcache.inputs.base import Prepared
 from kdcache.inputs.batch import Batch
 from kdcache.losses import tokens
 from kdcache.losses.catalogue import LOSSES, Loss
+from kdcache.models.placement import evaluating
 from kdcache.models.taps import OUTPUT, Layers
 from kdcache.models.text.head import Head, hidden_states
 from kdcache.models.text.tokenizers import restore
@@ -74,10 +75,8 @@ class CausalLm(TextTask):
         layers = super().trace(prepared)
         changed = layers.inputs.clone()
         changed[0, -1] = changed[0, 0]
-        with torch.no_grad():
-            was_training = layers.module.training
-            later = self.call(layers.module.eval(), changed)
-            layers.module.train(was_training)
+        with evaluating(layers.module):
+            later = self.call(layers.module, changed)
         if not later[0, :-1].allclose(layers.output[0, :-1], 1e-3, 1e-3):
             raise KdcacheError(
                 f"{prepared.model.name} looks at later tokens. Choose a causal model."

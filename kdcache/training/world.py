@@ -1,5 +1,6 @@
 """The processes of a torchrun job. With one process, every method is trivial."""
 
+import atexit
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,6 +56,12 @@ class World:
         self.gather(None)
 
 
+def _leave() -> None:
+    """Join gloo's threads while Python lives. One that frees a tensor later aborts the process."""
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
 @contextmanager
 def join_world(device: torch.device) -> Iterator[World]:
     if device.type == "cuda":
@@ -65,6 +72,7 @@ def join_world(device: torch.device) -> Iterator[World]:
     if not distributed.is_initialized():
         # Left open for the process's next job: a second rendezvous on one store can race.
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        atexit.register(_leave)
     group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
     world = World(distributed.get_rank(), distributed.get_world_size(), group)
     try:

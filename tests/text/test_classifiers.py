@@ -158,3 +158,11 @@ def test_options_that_cannot_apply_are_refused(made, tmp_path, option):
         kdcache.build_cache(
             made / "teacher", made / "data", tmp_path, task="text-classification", **option
         )
+
+
+def test_an_epoch_serves_every_text_once_with_little_padding(made):
+    dataset = kdcache.CachedDataset(made / "cache", 16, features=[])
+    first, second = list(dataset), list(dataset)
+    orders = [torch.cat([batch.sample_ids for batch in one]).tolist() for one in (first, second)]
+    assert sorted(orders[0]) == sorted(orders[1]) == list(range(320)) and orders[0] != orders[1]
+    assert torch.cat([batch.attention_mask.flatten() for batch in first]).float().mean() > 0.87

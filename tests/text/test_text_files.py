@@ -32,7 +32,8 @@ def read(path, labels="class", **reading):
         ("a.csv", f'text,label,split\n{QUOTED},yes,train\nx y,no,test\n"dull, and long",no,train'),
         (
             "a.jsonl",
-            '{"text": "\\"Fine\\" she said; well, caf\\u00e9", "label": "yes"}\n{"label": "no", "text": "dull, and long"}',
+            '{"text": "\\"Fine\\" she said; well, caf\\u00e9", "label": "yes"}\n'
+            '{"label": "no", "text": "dull, and long"}',
         ),
     ],
 )

@@ -30,6 +30,9 @@ class TextViewer(Viewer[Tokenizing]):
 
     input_bytes = sample_bytes
 
+    def lengths(self, sizes: Array) -> Array:
+        return sizes[:, 1]
+
     def can_render(self, other: Viewer[Tokenizing]) -> bool:
         return self.preprocessing.as_options == other.preprocessing.as_options
 
