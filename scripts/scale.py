@@ -13,6 +13,8 @@ from benchmarks.commands import command, run_python
 
 SYNTHETIC = Path(__file__).with_name("benchmarks") / "synthetic.py"
 BUILD = {"image_size": 8, "normalize": "none", "augment": "shift", "allow_low_accuracy": True}
+BUILD |= {"recipe": "classification"}  # logits, and no layer but one that is named
+DISTILL = {"student": "convnet-2", "epochs": 1, "optimizer": "adamw", "lr": 1e-3}
 FIRST_BATCH = """
 import sys, time
 from kdcache import CachedDataset
@@ -28,7 +30,7 @@ def measure(cache: Path, images: int, classes: int, teacher: str, memory: str, *
     options |= {"feature": "0"} if loss else {}
     built = command("build-cache", out=cache, views=1, embed_images=True, memory=memory, **options)
     with tempfile.TemporaryDirectory() as run:
-        settings = {"student": "convnet-2", "epochs": 1, "batch_size": 64 if loss else 512, **loss}
+        settings = DISTILL | {"batch_size": 64 if loss else 512, **loss}
         distilled = command("distill", from_cache=cache, out=run, memory=memory, **settings)
     files = [path for path in cache.rglob("*") if path.is_file()]
     shards = [path for path in files if path.match("logits*/c.*") or path.match("views*/c.*")]
@@ -60,7 +62,7 @@ def main() -> None:
         for images in (1_280, 128_000, 1_280_000):
             measure(cache, images, 1000, "linear", "4GiB")
         for images in (128, 40_000, 80_000):
-            measure(cache, images, 10, "wide_maps", "256MB", loss="feature_mse@block1:0")
+            measure(cache, images, 10, "wide_maps", "256MB", loss="feature_mse@block1:0=1")
 
 
 if __name__ == "__main__":

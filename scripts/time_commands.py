@@ -62,7 +62,8 @@ def steps(case: str, data: Path, home: Path) -> Iterator[Step]:
     yield "`inspect --html`", "inspect", {"cache": cache, "html": home / "page.html"}
     yield "`verify`", "verify", {"cache": cache}
     distill = {"from_cache": cache, "student": "timm:test_resnet", "out": run, "epochs": 1}
-    distill |= {"loss": ["kd", "feature_mse"], "overwrite": True}
+    distill |= {"loss": ["kd=1", "feature_mse=1"], "optimizer": "adamw", "lr": 1e-3}
+    distill |= {"overwrite": True}
     yield "`distill`, 1 epoch", "distill", distill
     forget_pages(data, cache)
     yield "the same, from a cold disk", "distill", distill

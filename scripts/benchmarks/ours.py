@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from benchmarks.commands import command
 from benchmarks.race import rates
-from benchmarks.workloads import Workload
+from benchmarks.workloads import LOSSES, RATE, Workload, written_out_loss
 
 import kdcache
 from kdcache.cli.process import tune_process
@@ -28,11 +27,7 @@ def distill(work: Workload, from_python: bool = False, tuned: bool = False) -> I
     """The median epoch after the first, which also decodes the images."""
     if tuned:
         kdcache.keep_freed_memory()
-    options = work.distill_options | {
-        "epochs": EPOCHS,
-        "batch_size": work.batch_size,
-        "device": work.device,
-    }
+    options = work.distill_options() | {"epochs": EPOCHS}
     while True:
         with tempfile.TemporaryDirectory() as out:
             if from_python:
@@ -73,12 +68,12 @@ def step_alone(work: Workload, tuned: bool = True, live: bool = False) -> Iterat
     if tuned:
         tune_process()
     placement = Placement.choose(work.device, "auto", training=True)
-    if work.distill_options or work.task != "classification":
-        options = DistillOptions.parse(work.distill_options | {"batch_size": work.batch_size})
+    if work.losses != LOSSES or work.task != "classification":
+        options = DistillOptions.parse(work.distill_options())
         job = plan_distillation(
-            Cache.open(work.cache), work.student, None, options, placement.device
+            Cache.open(work.cache), work.student, None, options, placement.device, work.home / "run"
         )
-        [batch, *_], module = job.stream.batches(0), job.objective
+        [batch, *_], module = job.stream.batches(0), job.objective(job.terms)
 
         def loss() -> torch.Tensor:
             return module(batch)[0]
@@ -88,14 +83,10 @@ def step_alone(work: Workload, tuned: bool = True, live: bool = False) -> Iterat
         labels = targets.argmax(1)
 
         def loss() -> torch.Tensor:
-            logits = module(images)
-            soft = F.kl_div(
-                (logits / 4).log_softmax(1), (targets / 4).softmax(1), reduction="batchmean"
-            )
-            return 8 * soft + F.cross_entropy(logits, labels) / 2
+            return written_out_loss(module(images), targets, labels)
 
     module.to(work.device, memory_format=torch.channels_last)
-    optimizer = torch.optim.AdamW(module.parameters(), fused=True)
+    optimizer = torch.optim.AdamW(module.parameters(), RATE, fused=True)
     forward = _teacher_forward(work, work.batch_size) if live else None
 
     def step() -> None:

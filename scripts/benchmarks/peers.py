@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from benchmarks.race import rates
-from benchmarks.workloads import Workload
+from benchmarks.workloads import RATE, TEMPERATURE, Workload, written_out_loss
 from torch.utils.data import DataLoader, Dataset, RandomSampler, StackDataset, Subset
 from torchvision import datasets, transforms
 
@@ -49,17 +49,13 @@ def plain_loop(work: Workload, workers: int) -> Iterator[float]:
     data, student = stock_dataset(work), work.model(work.student)
     targets, optimizer = (
         torch.randn(len(data), work.classes),
-        torch.optim.AdamW(student.parameters()),
+        torch.optim.AdamW(student.parameters(), RATE),
     )
     loader = DataLoader(StackDataset(data, targets), shuffle=True, **_loading(work, workers))
 
     def epoch(steps: int | None = None) -> int:
         for (images, labels), teacher in islice(loader, steps):
-            logits = student(images)
-            soft = F.kl_div(
-                (logits / 4).log_softmax(1), (teacher / 4).softmax(1), reduction="batchmean"
-            )
-            (8 * soft + F.cross_entropy(logits, labels) / 2).backward()
+            written_out_loss(student(images), teacher, labels).backward()
             optimizer.step()
             optimizer.zero_grad()
         return len(data)
@@ -84,7 +80,7 @@ def _torchdistill_epoch(
         for who in ("student", "teacher")
         for key, value in (("path", "."), ("io", "output"))
     }
-    kd = {"key": "KDLoss", "kwargs": logits | {"temperature": 4.0, "alpha": 0.5}}
+    kd = {"key": "KDLoss", "kwargs": logits | {"temperature": TEMPERATURE, "alpha": 0.5}}
     model = {"forward_proc": "forward_batch_only"}
     config = {
         "num_epochs": 1,
@@ -97,7 +93,7 @@ def _torchdistill_epoch(
         "teacher": model
         | {"requires_grad": False, "forward_hook": {"output": [layer] * bool(layer)}},
         "student": model,
-        "optimizer": {"key": "AdamW", "kwargs": {"lr": 1e-3}},
+        "optimizer": {"key": "AdamW", "kwargs": {"lr": RATE}},
         "criterion": {
             "key": "WeightedSumLoss",
             "kwargs": {"sub_terms": {"kd": {"criterion": kd, "weight": 1}}},

@@ -88,8 +88,8 @@ def _against_the_step(title: str, work: Workload, live: bool = False) -> Heat:
 
 def variants(given: Namespace) -> Iterator[Heat]:
     work = _photos(given)
-    losses = {"loss": ["kd", "fitnet", "at", "rkd"]}
-    yield _against_the_step("photos with fitnet, at and rkd", replace(work, distill_options=losses))
+    losses = ("kd=1", "fitnet=1", "at=1", "rkd=1")
+    yield _against_the_step("photos with fitnet, at and rkd", replace(work, losses=losses))
     strong = work.build_options | {"augment": "strong", "feature": []}
     yield _against_the_step(
         "photos, strong views", replace(work, home=given.work / "strong", build_options=strong)
@@ -114,14 +114,15 @@ def variants(given: Namespace) -> Iterator[Heat]:
     work = Workload(
         given.work / "embedding", str(small), "resnet20", "convnet-16", 64, (3, 32, 32), 10, options
     )
-    yield _against_the_step("embedding", work, True)
+    yield _against_the_step("embedding", replace(work, losses=("ce=1", "rkd=1", "sp=1")), True)
 
 
 def reading(given: Namespace) -> Iterator[Heat]:
     wide, pixels = given.work / "wide", torch.randint(256, (100_000, 1, 4, 4), dtype=torch.uint8)
     if not wide.exists():
         teacher = nn.Sequential(nn.Flatten(), nn.Linear(16, 1000))
-        kdcache.build_cache(teacher, pixels, wide, image_size=4, normalize="none", augment="none")
+        options = {"image_size": 4, "normalize": "none", "augment": "none"}
+        kdcache.build_cache(teacher, pixels, wide, recipe="classification", **options)
     yield Heat(
         "1,000 logits, 200 MB with a 128 MB budget, rows",
         {
@@ -190,8 +191,7 @@ def gpu(given: Namespace) -> Iterator[Heat]:
         (3, 224, 224),
         1000,
         options,
-        {},
-        given.device,
+        device=given.device,
     )
     contestants = {
         "kdcache build-cache": partial(ours.build, work),

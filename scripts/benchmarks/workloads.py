@@ -1,18 +1,23 @@
 """The data, models and caches of the benchmark."""
 
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import nn
 
 import kdcache
 from kdcache.models import loading
 from kdcache.models.classes import imagenet_names
+from kdcache.tasks import get_task
+
+# What every contestant trains with. Left open, kdcache would choose other work than its peers do.
+RATE, TEMPERATURE, LOSSES = 1e-3, 4.0, ("ce=0.5", "kd=0.5")
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,7 @@ class Workload:
     shape: tuple[int, int, int]
     classes: int
     build_options: dict[str, Any]
-    distill_options: dict[str, Any] = field(default_factory=dict)
+    losses: tuple[str, ...] = LOSSES  # each with its weight
     device: str = "cpu"
 
     @property
@@ -39,9 +44,8 @@ class Workload:
     def model(self, name: str) -> nn.Module:
         """With random weights, which take as long as any."""
         shape = (self.shape[0], self.shape[1:])
-        return loading.load_student(name, self.task, self.classes, lambda: shape).module.to(
-            self.device
-        )
+        kind, classes = get_task(self.task).model_kind, list(map(str, range(self.classes)))
+        return loading.load_student(name, kind, classes, lambda: shape).module.to(self.device)
 
     def images(self, count: int) -> torch.Tensor:
         return torch.randn(count, *self.shape, device=self.device).to(
@@ -54,9 +58,13 @@ class Workload:
             "allow_low_accuracy": True,
             "device": self.device,
             "views": 1,
+            "recipe": "classification",  # logits, and no layer but those that are named
         } | self.build_options
         if not options.pop("pretrained", False):
-            options["weights"] = self.home / "teacher.pt"
+            options |= {
+                "weights": self.home / "teacher.pt",
+                "image_size": "x".join(map(str, self.shape[1:])),
+            }
             if not options["weights"].exists():
                 torch.save(self.model(self.teacher).state_dict(), options["weights"])
             if self.classes == 1000:
@@ -64,10 +72,29 @@ class Workload:
                 options["teacher_classes"].write_text("\n".join(imagenet_names()))
         return options
 
+    def distill_options(self) -> dict[str, Any]:
+        return {
+            "loss": list(self.losses),
+            "temperature": TEMPERATURE,
+            "optimizer": "adamw",
+            "lr": RATE,
+            "batch_size": self.batch_size,
+            "device": self.device,
+        }
+
     def built(self) -> "Workload":
         if not self.cache.exists():
             kdcache.build_cache(self.teacher, self.data, self.cache, **self.options())
         return self
+
+
+def written_out_loss(
+    logits: torch.Tensor, teacher: torch.Tensor, labels: torch.Tensor
+) -> torch.Tensor:
+    """`LOSSES`, in plain PyTorch."""
+    ours, theirs = (logits / TEMPERATURE).log_softmax(1), (teacher / TEMPERATURE).softmax(1)
+    soft = TEMPERATURE**2 * F.kl_div(ours, theirs, reduction="batchmean")
+    return (soft + F.cross_entropy(logits, labels)) / 2
 
 
 def repeated_maps(source: Path, name: str, cache: Path, rows: int) -> Path:
@@ -81,7 +108,15 @@ def repeated_maps(source: Path, name: str, cache: Path, rows: int) -> Path:
 
         pixels = torch.randint(256, (rows, 1, 4, 4), dtype=torch.uint8)
         options = {"image_size": 4, "normalize": "none", "augment": "none", "batch_size": 32}
-        kdcache.build_cache(Lookup(), pixels, cache, feature="output", **options)
+        kdcache.build_cache(
+            Lookup(),
+            pixels,
+            cache,
+            feature="output",
+            logits="none",
+            recipe="classification",
+            **options,
+        )
     return cache
 
 
