@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import cast
 
 import torch
@@ -17,6 +17,7 @@ from kdcache.stream.order import batch_edges
 from kdcache.tasks.common.base import Scores
 from kdcache.training import checkpoints
 from kdcache.training.checkpoints import Position
+from kdcache.training.norms import NewNorms
 from kdcache.training.optimizers import learning_rate
 from kdcache.training.run_folder import RunWriter
 from kdcache.training.signals import stop_requests
@@ -48,6 +49,7 @@ class Loop:
             stepper.objective,
         )
         self.position = Position()
+        self._norms = NewNorms(self.objective.student)  # before a checkpoint fills them in
         if checkpoint := run.load_checkpoint():
             self.position = checkpoints.restore(stepper, checkpoint, world)
             say(f"Resuming at step {self.position.step} of epoch {self.position.epoch + 1}.")
@@ -56,7 +58,8 @@ class Loop:
         self._saved_at = time.monotonic()
 
     def fit(self) -> list[Epoch]:
-        with stop_requests() as stop:
+        with stop_requests() as stop, ExitStack() as stack:
+            stack.callback(self._norms.restore)
             while self.position.epoch < self.spec.epochs:
                 self._train_epoch(stop)
                 self._end_epoch()
@@ -82,6 +85,7 @@ class Loop:
                 group = min(spec.accumulate, steps - first)
                 ends_group = position.step == first + group - 1
                 seed_step(device, spec.seed, epoch, position.step, self.world.rank)
+                self._norms.average(epoch * steps + position.step)
                 self._tally.add(self.stepper.backward(batch, 1 / group, ends_group), len(batch))
                 position.step += 1
                 position.samples += len(batch)

@@ -275,3 +275,14 @@ def test_a_layer_loss_trains_any_layer_in_a_loop_of_the_users(stripes):
 def test_bad_input_raises_kdcaches_own_error(cache, tmp_path, call):
     with pytest.raises(KdcacheError):
         call(cache, tmp_path)
+
+
+def test_a_short_run_leaves_batch_norm_with_the_statistics_of_its_data(tmp_path):
+    norm = nn.BatchNorm2d(3, momentum=0.01)
+    model = nn.Sequential(norm, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 3))
+    options = {"image_size": 16, "normalize": "0,0,0/1,1,1", "augment": "none", "batch_size": 30}
+    kdcache.train(model, make_images(tmp_path / "images"), tmp_path / "run", epochs=2, **options)
+    saved = load_file(tmp_path / "run" / "last.safetensors")
+    assert saved["0.running_mean"].tolist() == pytest.approx([(54.5 + 140 / 3) / 255] * 3, abs=0.05)
+    assert saved["0.running_var"].max() < 0.1
+    assert norm.momentum == 0.01
