@@ -12,7 +12,6 @@ from PIL import Image
 import kdcache
 
 RESNET, DINO, STUDENT = "timm:resnet18.a1_in1k", "hf:facebook/dinov2-small", "convnet-8"
-VIEWS = 5  # the fewest that allow the default 100 epochs
 PRESENT = 1.0  # percent of a scene
 MEASURED = ("sky", "building", "road", "tree", "car")
 FLOWERS_A_CLASS = 50
@@ -35,7 +34,7 @@ def compare(
         report(f"{task}: student, {name}", runs, *metrics)
 
     students("alone", kdcache.train, STUDENT, data)
-    options = {"task": task, "head": "probe", "image_size": sizes[0], "views": VIEWS}
+    options = {"task": task, "head": "probe", "image_size": sizes[0]}
     for name, teacher in teachers.items():
         cache = work / f"{name}.zarr"
         kdcache.build_cache(teacher, data, cache, **options)
