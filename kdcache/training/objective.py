@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from kdcache.errors import KdcacheError, reason, unknown
 from kdcache.inputs.batch import Batch
 from kdcache.losses import BatchTransformer, FeatureAdaptor
-from kdcache.losses.catalogue import Term
+from kdcache.losses.catalogue import LOSSES, Term
 from kdcache.losses.forms import as_map, reduce, to_common_size
 from kdcache.models.taps import Layer, tapping
 from kdcache.padding import mask_of
@@ -140,6 +140,11 @@ def _check_pair(term: Term, ours: Layer, theirs: ArraySpec, form: Form) -> None:
 def bind(term: Term, supply: Supply, temperature: float, given: Options) -> BoundTerm:
     for name in given.keys() - set(term.loss.options):
         raise unknown(f"option of the loss {term.name}", name, term.loss.options)
+    for name, value in given.items():
+        if isinstance(value, str) and term.name in LOSSES:
+            raise KdcacheError(
+                f"loss_options.{term.name}.{name} is the text {value!r}. Remove its quotes."
+            )
     options = ({"temperature": temperature} if "temperature" in term.loss.options else {}) | dict(
         given
     )

@@ -160,7 +160,9 @@ class _Track:
                 if step < steps:
                     self._step(stepper, batches, self.spec.lr * min(1, (step + 1) / steps) / 2)
         for term, weight in zip(terms, weights, strict=True):
-            if not weight:
+            if not weight and "loss" not in self.spec.given:  # as when the body is frozen
+                say(f"The recipe drops {term.label}: it reaches no parameter that is trained.")
+            elif not weight:
                 raise KdcacheError(
                     f"The loss {term.label} cannot be weighed: its gradient, or that of the other "
                     "losses, is zero or not finite. Drop it, or choose other layers."

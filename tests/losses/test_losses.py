@@ -134,7 +134,7 @@ def test_pkdt_starts_as_pkt_and_ignores_the_order_of_the_batch():
 )
 def test_class_and_register_tokens_are_left_out_of_maps(tokens, size, grid):
     output = torch.arange(tokens).view(1, tokens, 1)
-    maps = as_map(output, Layouts(size).of(output, None))
+    maps = as_map(output, Layouts(torch.zeros(1, 3, *size)).of(output, None))
     assert maps.shape == (1, 1, *grid)
     assert maps.flatten().tolist() == list(range(tokens - grid[0] * grid[1], tokens))
 

@@ -48,7 +48,7 @@ def test_layers_finds_the_stages(model, stages):
         ("relu", "relu#2"),
         ("unused", "never runs"),
         ("stem:mop", "map"),
-        ("fc:attention", "vector"),
+        ("fc:attention", "Use fc:pooled"),
     ],
 )
 def test_a_bad_feature_is_explained(images, tmp_path, feature, message):

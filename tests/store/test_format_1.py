@@ -76,6 +76,7 @@ def test_interrupted_runs_resume_to_the_losses_of_unbroken_ones(project, capsys)
 
 def test_the_same_settings_and_seed_give_the_same_losses(project, tmp_path):
     options = {"epochs": 3, "batch_size": 4, "lr": 3e-3, "optimizer": "adamw", "device": "cpu"}
+    options["weight_decay"] = 0.05
     trained = kdcache.train(zoo.student, project / "images", tmp_path / "a", **options)
     options |= {"loss": ["ce=1", "kd=1", "fitnet=100"], "temperature": 4, "raw_features": True}
     distilled = kdcache.distill(project / "teacher.zarr", zoo.student, tmp_path / "b", **options)
