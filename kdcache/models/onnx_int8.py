@@ -14,12 +14,12 @@ _BETWEEN = ("Relu", "Clip", "MaxPool", "Add", "GlobalAveragePool", "Concat")
 
 
 class Quantizer:
-    """A convolutional network gets fixed ranges from `calibration`.
+    """A convolutional network gets fixed ranges from the inputs that it is calibrated on.
 
     A transformer's activations have outliers that move, so their ranges are found at run time.
     """
 
-    def __init__(self, path: Path, calibration: Sequence[Named]) -> None:
+    def __init__(self, path: Path) -> None:
         self._library = import_extra("onnxruntime.quantization", "onnx")
         self._float = path.with_suffix(".float.onnx")
         self._float.write_bytes(path.read_bytes())
@@ -36,11 +36,9 @@ class Quantizer:
             for name, kind, inputs, _ in self._nodes
             if kind in kinds and (size := sum(sizes.get(x, 0) for x in inputs[:2]))
         }
-        self._ranges = path.with_suffix(".ranges")
-        self._calibration = calibration
 
-    def write(self, layers: Sequence[str], path: Path) -> None:
-        library, left = self._library, iter(self._calibration)
+    def write(self, layers: Sequence[str], calibration: Sequence[Named], path: Path) -> None:
+        library, left = self._library, iter(calibration)
         # Full 8-bit weights overflow on x86 processors without VNNI.
         shared = {"per_channel": True, "reduce_range": True, "weight_type": library.QuantType.QInt8}
 

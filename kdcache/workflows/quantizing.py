@@ -1,6 +1,6 @@
 """An ONNX export in int8, as far as that keeps its answers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -38,11 +38,11 @@ def quantize(
         student.task.input,
     )
     named = [kind.to_named(batch.inputs) for batch in _first(views, _CALIBRATED + _CHOSEN)]
-    quantizer, tried = Quantizer(path, named[:_CALIBRATED]), named[-_CHOSEN:]
+    quantizer, tried = Quantizer(path), named[-_CHOSEN:]
     expected = _outputs(exact, tried)
 
     def drift(layers: Sequence[str], batches: int) -> float:
-        quantizer.write(layers, path)
+        quantizer.write(layers, named[: min(batches, _CALIBRATED)], path)
         return _drift(student, expected[:batches], _outputs(OnnxModel(path), tried[:batches]))
 
     # Half of the margin, since the judging data will differ from these views.
@@ -58,7 +58,7 @@ def quantize(
         layers = layers[
             : _most_that_hold(quantizer, layers, lambda n: drift(layers[:n], _CHOSEN) <= allowed)
         ]
-        quantizer.write(layers, path)
+        quantizer.write(layers, named[:_CALIBRATED], path)
     cost = _cost(student, exact, OnnxModel(path), views, val)
     if student.task.gain(cost["float"], cost["int8"]) > _margin(student, cost, options.margin):
         raise KdcacheError(
@@ -69,7 +69,9 @@ def quantize(
     return cost | {"layers_in_int8": len(layers), "layers": len(quantizer.layers)}
 
 
-def _most_that_hold(quantizer: Quantizer, layers: Sequence[str], holds: Any) -> int:
+def _most_that_hold(
+    quantizer: Quantizer, layers: Sequence[str], holds: Callable[[int], bool]
+) -> int:
     """Of the first of `layers`, by bisection. Past a point, more float would not be int8 at all."""
     sizes = torch.tensor([quantizer.layers[layer] for layer in layers]).cumsum(0)
     low, high = int((sizes < (1 - _MOST_IN_FLOAT) * sizes[-1]).sum()) + 1, len(layers)
