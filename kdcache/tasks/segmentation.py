@@ -80,7 +80,9 @@ class Segmentation(Task):
             assert outputs.logits is not None and batch.masks is not None
             labels = batch.masks.masked_fill(batch.masks == IGNORED_PIXEL, -1)
             logits = enlarge(outputs.logits, labels.shape[1:])
-            return losses.ce(logits, labels, label_smoothing=targets.smoothing)
+            # Where masks are few, the one in a batch must not weigh as much as a whole batch.
+            labelled = (labels >= 0).flatten(1).any(1).float().mean()
+            return labelled * losses.ce(logits, labels, label_smoothing=targets.smoothing)
 
         return loss
 

@@ -166,10 +166,10 @@ def fashion(data: Path, work: Path) -> Iterator[Run]:
     """A data set and a student that no default was chosen on."""
     train, test = (list(FashionMNIST(data, train=split)) for split in (True, False))
     teacher, few = work / "convnet-32", train[:4000]
-    options = {"test": test, "epochs": 3, **SHIFTS}
+    options = {"test": test, "epochs": 1, **SHIFTS}
     report("teacher", [scored(teacher, kdcache.train, "convnet-32", train, **options)])
-    cache = cached(teacher, few, work / "fashion.zarr", **SHIFTS)
-    run = distilled("fashion", cache, "resnet8", test=test, epochs=20)
+    cache = cached(teacher, few, work / "fashion.zarr", views=4, **SHIFTS)
+    run = distilled("fashion", cache, "resnet8", test=test, epochs=8)
     yield from (run, run.alone(few, **SHIFTS))
 
 
