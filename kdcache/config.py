@@ -211,7 +211,7 @@ class FitOptions(JobOptions):
     optimizer: Optimizer | None = option(
         None, "SGD has Nesterov momentum 0.9. Default: muon where it is cheap, else adamw."
     )
-    weight_decay: float | None = option(None, "Default: 0.05, or 5e-4 for SGD.", ge=0)
+    weight_decay: float | None = option(None, "Default: by the rate and the run's length.", ge=0)
     schedule: Schedule = option("cosine", "The rate after warm-up.")
     warmup: float = option(0.15, "Share of the run that warms the rate up.", ge=0, lt=1)
     accumulate: Count = option(1, "Batches in one optimiser step.")

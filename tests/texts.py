@@ -83,7 +83,8 @@ def write_prose(folder):
     for seed, (name, count) in enumerate((("train", 600), ("valid", 100))):
         rng = np.random.default_rng(seed)
         lines = (
-            f"the {rng.choice(['film', 'plot'])} {rng.choice(['was', 'is'])} very {rng.choice(GOOD)}"
+            f"the {rng.choice(['film', 'plot'])} {rng.choice(['was', 'is'])} very "
+            f"{rng.choice(GOOD)}"
             for _ in range(count)
         )
         (folder / f"{name}.txt").write_text("\n".join(lines))

@@ -76,8 +76,9 @@ def fit_probe(
     fewest = 2 * classes if task.labels == "class" else 0
     if fitted.sum() < fewest or len(np.unique(folds[fitted])) < FOLDS:
         raise KdcacheError(
-            f"--head probe needs a few labelled samples of each class, and there are {fitted.sum()} "
-            f"to fit for {classes} classes. Label more and run this again; the features are kept."
+            "--head probe needs a few labelled samples of each class, and there are "
+            f"{fitted.sum()} to fit for {classes} classes. Label more and run this again; the "
+            "features are kept."
         )
     inputs, targets, samples = (
         x.to(device) for x in _training_rows(cache, array, task, fitted, memory)

@@ -178,7 +178,7 @@ def _confusion(logits: Tensor, batch: Batch) -> Tensor:
 
 
 def _mask(logits: Tensor, size: tuple[int, int]) -> Array:
-    """The top class of each pixel at `size`, a few classes at a time, since a photo can be large."""
+    """The top class of each pixel at `size`, a few classes at a time, as a photo can be large."""
     step = max(1, _VALUES_AT_ONCE // (size[0] * size[1]))
     best, mask = logits.new_full(size, -torch.inf), logits.new_zeros(size, dtype=torch.long)
     for first in range(0, len(logits), step):

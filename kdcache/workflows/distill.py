@@ -83,10 +83,11 @@ def plan_distillation(
     if not shares_planes:
         _check_whole_samples(cache, arrays)
     samples = round(cache.manifest.data.samples * options.fraction)
+    taken = table.hashes[chosen]
     if not arrays:  # labels alone learn nothing from the unlabelled
         chosen &= cache.labels.known
     seen = {
-        "trained": table.hashes[cache.servable & ~held],
+        "trained": taken,
         "labelled": table.hashes[cache.labels.known],
     }
     label_map = dict(zip(cache.manifest.data.classes, spec.label_map, strict=True))

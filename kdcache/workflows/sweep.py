@@ -199,9 +199,7 @@ class _Sweep:
     def _fair_baseline(self, job: Job) -> Job:
         """Labels alone get as many steps as the others, and fresh views where the samples allow."""
         labelled, renderer = job.stream.included, job.stream.renderer
-        epochs = round(
-            job.spec.epochs * len(job.seen["trained"]) * self.options.fraction / labelled.sum()
-        )
+        epochs = round(job.spec.epochs * len(job.seen["trained"]) / labelled.sum())
         job = replace(job, spec=job.spec.model_copy(update={"epochs": max(epochs, 1)}))
         if self.cache.embedded:
             return job

@@ -22,9 +22,13 @@ def main() -> None:
     options |= {"recipe": "classification", "temperature": 4, "allow_few_views": True}
 
     def distill(name: str, **more: str) -> None:
-        inputs = (kdcache.distill, work / name, STUDENT)
+        inputs, chosen = (work / name, STUDENT), options | more
         report(
-            name, [scored(work / f"{name}-{s}", *inputs, seed=s, **options | more) for s in SEEDS]
+            name,
+            [
+                scored(work / f"{name}-{s}", kdcache.distill, *inputs, seed=s, **chosen)
+                for s in SEEDS
+            ],
         )
 
     # A view for every epoch gives the targets of a live teacher.
@@ -37,8 +41,9 @@ def main() -> None:
 
     # Sorted by class, and with a budget so small that the shuffle window is one chunk of 256 rows.
     by_class = write_list(work / "by-class.csv", sorted(images))
-    stored = {"augment": AUGMENT, "views": 8, "embed_images": True}
-    kdcache.build_cache(teacher, by_class, work / "sorted", **stored)
+    kdcache.build_cache(
+        teacher, by_class, work / "sorted", augment=AUGMENT, views=8, embed_images=True
+    )
     distill("sorted", memory="8MB")
 
 

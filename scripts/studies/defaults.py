@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ class Run:
     fit: Callable[..., Any]
     inputs: tuple[Any, Any]
     options: dict[str, Any]
-    metrics: Sequence[str] = field(default=("top1",))
+    metrics: Sequence[str] = ("top1",)
 
     def variant(self, name: str, **options: Any) -> "Run":
         return replace(self, name=f"{self.name}-{name}", options=self.options | options)
@@ -81,7 +81,7 @@ def flowers(data: Path, work: Path) -> Iterator[Run]:
     test = write_list(work / "flowers-test.csv", others)
     cache = cached(DINO, both, work / "flowers.zarr", head="probe", image_size=140, views=4)
     options = {"test": test, "epochs": 10, "pretrained": True, "image_size": 128}
-    run = distilled("flowers", cache, "timm:mobilenetv3_small_100", **options)
+    run = Run("flowers", kdcache.distill, (cache, "timm:mobilenetv3_small_100"), options)
     yield from (run, run.half(), run.alone(write_list(work / "flowers-few.csv", few), epochs=100))
 
 
@@ -101,7 +101,8 @@ def cifar(data: Path, work: Path) -> Iterator[Run]:
 def losses(data: Path, work: Path) -> Iterator[Run]:
     """Short runs at one rate, so that only the losses differ."""
     layers = {"recipe": "features", "feature": ["block3", "penultimate:pooled"], "views": 4}
-    cache = cached(*_first_5000(data, work), work / "c5k-layers.zarr", **layers, **SHIFTS)
+    teacher, few = _first_5000(data, work)
+    cache = cached(teacher, few, work / "c5k-layers.zarr", **layers, **SHIFTS)
     run = distilled("with", cache, "convnet-16", test=data / "cifar10/test", epochs=15, lr=0.012)
     for recipe in ("classification", "standard", "features"):
         yield run.variant(recipe, recipe=recipe)

@@ -89,7 +89,7 @@ def language(data: Path, work: Path, size: int | None) -> None:
         report(name, perplexity=kdcache.evaluate(work / name, test)["perplexity"])
 
     built = kdcache.build_cache(f"hf:{GPT2}", train, work / "sampled", **task)
-    count = built["teacher"]["training"]["tokens"]
+    count = sum(int(b.attention_mask.sum()) for b in kdcache.CachedDataset(work / "sampled"))
     report("sample48", tokens=count, bytes_a_token=built["arrays"]["logits"]["bytes"] / count)
     kdcache.train(student, train, work / "alone", **shared, **task)
     score("alone")

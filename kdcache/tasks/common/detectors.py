@@ -27,7 +27,7 @@ class _AsGiven(nn.Module):
 def without_transform(detector: nn.Module) -> Iterator[None]:
     own, detector.transform = detector.transform, _AsGiven()
     anchors: Any = detector.anchor_generator
-    # torchvision makes anchors in its maps' type and boxes in its offsets'. 16 bits would move them.
+    # torchvision makes anchors in its maps' type and boxes in its offsets'. 16 bits are too few.
     widened = detector.get_submodule("head").register_forward_hook(
         lambda _, inputs, output: {name: values.float() for name, values in output.items()}
     )
