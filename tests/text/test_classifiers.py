@@ -31,7 +31,7 @@ def test_cached_targets_are_the_live_teachers_at_any_batch_size_and_padding(made
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(made / "teacher")
     assert teacher.config.id2label == {0: "negative", 1: "positive"}
-    dataset, rows = kdcache.CachedDataset(made / "cache", 5), texts.reviews(320, 0)
+    dataset, rows = kdcache.CachedDataset(made / "cache", 5, shuffle=False), texts.reviews(320, 0)
     batch = next(iter(dataset))
     assert batch.attention_mask[:, -1].any() and not batch.attention_mask.all()
     for row, sample in enumerate(batch.sample_ids.tolist()):
