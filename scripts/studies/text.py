@@ -231,7 +231,7 @@ def scale(data: Path, work: Path, size: int | None) -> None:
     backend.pre_tokenizer = pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(work / "teacher")
     config = transformers.GPT2Config(
-        len(words), n_embd=64, n_layer=1, n_head=2, initializer_range=0.5
+        vocab_size=len(words), n_embd=64, n_layer=1, n_head=2, initializer_range=0.5
     )
     transformers.GPT2LMHeadModel(config).save_pretrained(work / "teacher")
     (work / "text.txt").write_text(" ".join(words[n] for n in torch.randint(len(words), (count,))))
