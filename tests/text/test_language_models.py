@@ -5,8 +5,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import kdcache
 from kdcache import KdcacheError
+from kdcache.inputs.text.encoding import running
 from kdcache.losses import sparse_kd, tokens
 from kdcache.models.text import head as heads
+from kdcache.models.text.tokenizers import fetch
 from kdcache.stream.encodings import make_encoding
 from tests import texts
 
@@ -191,3 +193,9 @@ def test_entries_survive_their_encoding_past_16_bit_ids():
         [again] = encoding.decode(encoding.encode(entries[None]))
         assert again[..., 0].equal(entries[..., 0]) and again[..., 0].max() > 1 << 16
         assert again[..., 1].allclose(entries[..., 1], rtol=1e-3)
+
+
+@pytest.mark.parametrize(("end", "expected"), [("<end>", [5, 4, 9]), (None, [5, 9])])
+def test_documents_are_parted_by_the_end_mark_if_there_is_one(tmp_path, end, expected):
+    texts.save_tokenizer(tmp_path, framed=False, eos_token=end)
+    assert running(["good", "bad"], fetch(str(tmp_path), 0)).tolist() == expected

@@ -47,7 +47,8 @@ def running(documents: Sequence[str], tokenizing: Tokenizing) -> Array:
     found = _batches([piece for own in pieces for piece in own], tokenizing)
     stream = []
     for number, own in enumerate(pieces):
-        stream += [np.array([end], np.int32)] * bool(number and end is not None)
+        if number and end is not None:
+            stream.append(np.array([end], np.int32))
         stream += [np.array(tokens.ids, np.int32) for tokens in islice(found, len(own))]
     return np.concatenate(stream) if stream else np.zeros(0, np.int32)
 
