@@ -15,6 +15,10 @@ class KdcacheError(Exception):
     """Bad input or a failed check. The CLI prints it without a traceback."""
 
 
+class CollapsedError(KdcacheError):
+    """A trained student cannot tell samples apart."""
+
+
 class DamagedCacheError(KdcacheError):
     """A file of a cache is not what was written."""
 

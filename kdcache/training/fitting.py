@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from kdcache.disk import locked
-from kdcache.errors import KdcacheError, import_extra
+from kdcache.errors import CollapsedError, KdcacheError, import_extra
 from kdcache.models.placement import Placement, move, place
 from kdcache.progress import say
 from kdcache.report.charts import curves
@@ -79,7 +79,7 @@ def fit(job: Job, out: Path, placement: Placement, world: World) -> FitResult:
             epochs = loop.fit()
             if problem := next(filter(None, world.gather(checks.collapse(objective, batch))), None):
                 run.drop_checkpoint()
-                raise KdcacheError(
+                raise CollapsedError(
                     f"The student has collapsed: it {problem}, so it was not saved. Try a lower "
                     "--lr, other losses, or a wider model."
                 )

@@ -13,7 +13,7 @@ from torch import nn
 
 from kdcache.config import DistillOptions, SweepOptions
 from kdcache.disk import is_scratch, write_atomically
-from kdcache.errors import KdcacheError, as_path, public, unknown
+from kdcache.errors import CollapsedError, KdcacheError, as_path, public, unknown
 from kdcache.keywords import SweepKeywords
 from kdcache.losses.catalogue import Term
 from kdcache.models.placement import Placement
@@ -113,14 +113,16 @@ class _Sweep:
             )
         if self.world.is_lead:
             write_atomically(self.folder / MARKER, json.dumps({"cache": str(self.cache)}).encode())
-        rows = []
+        rows, collapsed = [], []
         for number, candidate in enumerate(candidates, 1):
             losses = " ".join(map(str, candidate.losses))
             say(f"Sweep {number}/{len(candidates)}: {candidate.name} with {losses}")
-            runs = [
-                self._trained(candidate, seed)
-                for seed in self.options.seeds or (self.options.seed,)
-            ]
+            seeds = self.options.seeds or (self.options.seed,)
+            try:
+                runs = [self._trained(candidate, seed) for seed in seeds]
+            except CollapsedError as error:  # a finding, which must not cost the others their turn
+                collapsed.append(f"{candidate.name} with {losses} is not ranked. {error}")
+                continue
             scores = [self._score(run) for run in runs]
             rows.append(
                 {
@@ -132,7 +134,11 @@ class _Sweep:
                     "runs": [str(run) for run in runs],
                 }
             )
-        return self._rank(rows)
+        if not rows:
+            raise CollapsedError(collapsed[0])
+        result = self._rank(rows)
+        result["notes"] += collapsed
+        return result
 
     def _score(self, run: Path) -> float:
         last: Any = read_metrics(run, read_spec(run).epochs)[-1]

@@ -286,3 +286,10 @@ def test_a_short_run_leaves_batch_norm_with_the_statistics_of_its_data(tmp_path)
     assert saved["0.running_mean"].tolist() == pytest.approx([(54.5 + 140 / 3) / 255] * 3, abs=0.05)
     assert saved["0.running_var"].max() < 0.1
     assert norm.momentum == 0.01
+
+
+def test_a_collapsed_student_does_not_end_a_sweep(cache, tmp_path, monkeypatch):
+    verdicts = iter(["gives one output", None])
+    monkeypatch.setattr("kdcache.training.checks.collapse", lambda *_: next(verdicts))
+    result = kdcache.sweep(cache, net(8), tmp_path / "sweep", epochs=1)
+    assert len(result["ranking"]) == 1 and "has collapsed" in result["notes"][-1]
