@@ -12,7 +12,7 @@ import numpy as np
 from kdcache.config import read_text
 from kdcache.errors import KdcacheError
 from kdcache.inputs import splits, tables
-from kdcache.inputs.source import Array, Content, Listing, Request, UnreadableError
+from kdcache.inputs.source import Array, Content, Listing, UnreadableError
 from kdcache.inputs.table_labels import TableLabels
 from kdcache.inputs.text import encoding, files
 from kdcache.inputs.text.encoding import Chat
@@ -116,8 +116,7 @@ class PackedCorpus(Corpus):
     """A sample is (2, length): tokens, and the one to predict after each, or PAD."""
 
     def __init__(self, corpus: Corpus, tokenizing: Tokenizing) -> None:
-        request: Request = corpus.request
-        super().__init__(request, corpus.paths)
+        super().__init__(corpus.request, corpus.paths)
         self.files, self._tables = corpus.files, corpus._tables
         self._rows: dict[str, Array | UnreadableError] = {}
         for file in self.files:

@@ -1,5 +1,6 @@
 """Whole texts: the rows of tables, the lines of plain files, or strings."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +13,7 @@ from kdcache.errors import KdcacheError
 from kdcache.inputs import splits
 from kdcache.inputs.source import Content, Listing, Request, Source, UnreadableError
 from kdcache.inputs.table_labels import TableLabels
-from kdcache.inputs.tables import Row, Table, make_table
+from kdcache.inputs.tables import Row, Table
 from kdcache.inputs.text import files
 from kdcache.inputs.text.encoding import encode
 from kdcache.progress import say
@@ -32,9 +33,9 @@ class TextSource(Source):
     def is_always_embedded(self) -> bool:
         return True
 
+    @abstractmethod
     def cut_for(self, tokenizing: Tokenizing) -> "TextSource":
         """The samples that a model with this tokenizer is given."""
-        raise NotImplementedError
 
     def name_of(self, key: str) -> str:
         return str(self.paths[0].parent / key) if self.paths else repr(key)
@@ -70,8 +71,7 @@ class WholeTexts(TextSource):
             if odd := [x for x in found if (x.header, x.width) != (table.header, table.width)]:
                 raise KdcacheError(f"{odd[0].path} has other columns than {table.path}. Give one.")
             rows: list[Row] = [row for one in found for row in one.rows]
-            joined = make_table(Path(self.request.place), table.header, rows)
-            table = Table(joined.path, joined.header, rows, (), table.class_names)
+            table = Table(Path(self.request.place), table.header, rows, (), table.class_names)
         if not table.rows:
             raise KdcacheError(f"There are no texts in {self}. Check the path.")
         is_pairs = self.request.labels == "pairs"
