@@ -1,6 +1,7 @@
 """Where and how a model runs: device, precision and memory layout."""
 
 import os
+import platform
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -26,8 +27,7 @@ class Placement:
         chosen = choose_device(device)
         if precision == "auto" and chosen.type == "cuda":
             # Training needs bfloat16's range. Targets need float16's three extra bits.
-            native = torch.cuda.is_bf16_supported(including_emulation=False)
-            precision = "bf16" if training and native else "fp16"
+            precision = "bf16" if training and has_fast_bf16(chosen) else "fp16"
         return Placement(chosen, _DTYPES.get(precision, torch.float32))
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -65,6 +65,17 @@ def choose_device(name: str | None) -> torch.device:
         count = torch.cuda.device_count()
         raise KdcacheError(f"There is no cuda:{index}: this machine has {count} GPUs.")
     return torch.device("cuda", int(index))
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Whether the device computes in bfloat16 itself. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    # oneDNN also says yes on a CPU with plain AVX-512, where it emulates.
+    is_native = torch.cpu._is_avx512_bf16_supported() or platform.machine() == "aarch64"
+    return is_native and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def is_out_of_memory(error: BaseException) -> bool:
