@@ -171,7 +171,7 @@ class JobOptions(BatchOptions, DataOptions, InputOptions):
     task: str | None = option(None, "Default: the cache's task, or the first of these.")
     seed: Seed = option(0, "Seed of the views, the order and the initial weights.")
     precision: Precision = option(
-        "auto", "Mixed precision. auto is 16 bits on CUDA and fp32 elsewhere."
+        "auto", "auto is 16 bits on CUDA, and on a CPU where a trial shows that they pay."
     )
 
 
@@ -221,6 +221,7 @@ class FitOptions(JobOptions):
     pretrained: bool = option(False, "Start from the model's published weights.")
     weights: File | None = option(None, "Start from the weights in this file.")
     student_layers: Count | None = option(None, "Keep this many layers of a pretrained text model.")
+    compile: bool = option(False, "Train through torch.compile, which takes minutes to start.")
     freeze: Names = option((), "A layer to leave as it is, BatchNorm statistics too. Repeatable.")
     fraction: float = option(1.0, "Train on this share of the samples.", gt=0, le=1)
     holdout: bool = option(False, "Validate on a fixed tenth of the samples, not trained on.")
@@ -240,6 +241,10 @@ class CacheFitOptions(FitOptions):
     loss_options: dict[str, dict[str, Any]] = Field(default_factory=dict)
     raw_features: bool = option(False, "Compare with features as they are, not standardised.")
     jitter: bool = option(False, "Shift each cached view a little. This is not exact replay.")
+    quantize: Literal["int8"] | None = option(None, "Train for an export in this type.")
+    prune: float | None = option(
+        None, "Remove this share of a trained student's parameters first.", gt=0, lt=1
+    )
     allow_few_views: bool = option(False, f"Allow more than {MAX_EPOCHS_PER_VIEW} epochs a view.")
     local_copy: Bytes = option(
         20 << 30, "Disk for a local copy of a remote cache; 0 keeps none. Default: 20GiB."
@@ -292,7 +297,9 @@ class PredictOptions(RunOptions):
 
 
 class ExportOptions(RunOptions):
-    quantize: Literal["int8"] | None = option(None, "Quantise an ONNX export.")
+    quantize: Literal["int8"] | None = option(
+        None, "Quantise an ONNX export. Default: as the run was trained."
+    )
     margin: float = option(1.0, "The most points that --quantize may lose. Default: 1.", ge=0)
     from_cache: File | None = option(None, "The cache to calibrate on. Default: the run's.")
     overwrite: bool = option(False, "Replace what is at --out.")

@@ -63,6 +63,7 @@ class TrainKeywords(TypedDict, total=False):
     balance: bool | None
     batch_size: int | None
     clip: float | None
+    compile: bool | None
     device: str | Device | None
     epochs: int | None
     fraction: float | None
@@ -105,6 +106,7 @@ class DistillKeywords(TypedDict, total=False):
     balance: bool | None
     batch_size: int | None
     clip: float | None
+    compile: bool | None
     device: str | Device | None
     epochs: int | None
     fraction: float | None
@@ -131,6 +133,8 @@ class DistillKeywords(TypedDict, total=False):
     pixel_range: str | tuple[int, int] | None
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None
     pretrained: bool | None
+    prune: float | None
+    quantize: Literal["int8"] | None
     raw_features: bool | None
     recipe: str | None
     schedule: Literal["cosine", "constant"] | None
@@ -155,6 +159,7 @@ class SweepKeywords(TypedDict, total=False):
     balance: bool | None
     batch_size: int | None
     clip: float | None
+    compile: bool | None
     device: str | Device | None
     epochs: int | None
     fraction: float | None
@@ -183,6 +188,8 @@ class SweepKeywords(TypedDict, total=False):
     pixel_range: str | tuple[int, int] | None
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None
     pretrained: bool | None
+    prune: float | None
+    quantize: Literal["int8"] | None
     raw_features: bool | None
     recipe: str | None
     schedule: Literal["cosine", "constant"] | None

@@ -132,6 +132,10 @@ class Ranked(TypedDict):
     score: float
     spread: float | None
     gain: float | None
+    parameters: int
+    latency_ms: float
+    best_for_size: bool  # no student of its size or less scores as well
+    best_for_latency: bool
     runs: list[str]
 
 

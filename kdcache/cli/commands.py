@@ -28,7 +28,7 @@ _METAVARS = {"memory": "SIZE", "max_bytes": "SIZE", "local_copy": "SIZE"}
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="kdcache")
 def kdcache_command() -> None:
-    """Distil vision models from a teacher that runs only once."""
+    """Distil vision and text models from a teacher that runs only once."""
 
 
 class _Option(click.Option):
@@ -200,7 +200,7 @@ _command(
 )
 _command(
     "evaluate",
-    "Score a run, beside its teacher.",
+    "Score a run beside its teacher, or an ONNX export.",
     [
         click.Argument(["run"]),
         _needed("data", "DATA", f"{DATA} Its validation split, if any."),
@@ -226,7 +226,7 @@ _command(
     "Write a run's model for use elsewhere, and check it against PyTorch.",
     [
         click.Argument(["run"]),
-        _needed("format", "NAME", "onnx, safetensors, or for text hf."),
+        _needed("format", "NAME", "onnx, safetensors, or hf for a model of transformers or timm."),
         _needed("out", "FILE", "The file to write, or for hf the folder."),
         _FACTORY,
         _MOVED,

@@ -12,6 +12,7 @@ from kdcache.models import builtins, hubs
 from kdcache.models.describing import describe
 from kdcache.models.factories import Factory
 from kdcache.models.model import Architecture, Model
+from kdcache.models.widths import narrow
 from kdcache.specs import ModelKind
 
 
@@ -66,10 +67,13 @@ class Blueprint:
             torch.default_generator.manual_seed(seed)
             if self.factory:
                 model = describe(self.factory.make(classes), wanted)
-                return replace(model, has_head=bool(classes) and not model.headless)
-            if self.is_builtin:
-                return _builtin(wanted, self.kind)
-            return hubs.load(wanted, self.kind, pretrained)
+                model = replace(model, has_head=bool(classes) and not model.headless)
+            elif self.is_builtin:
+                model = _builtin(wanted, self.kind)
+            else:
+                model = hubs.load(wanted, self.kind, pretrained)
+        narrow(model.module, wanted.widths)
+        return model
 
 
 def _builtin(wanted: Architecture, kind: ModelKind) -> Model:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from kdcache.reading import LabelKind
@@ -23,6 +24,7 @@ class Architecture(Spec):
     size: Size | None = None
     hub_config: dict[str, Any] | None = None
     pooling: Pooling | None = None  # of a text encoder
+    widths: dict[str, dict[str, PositiveInt]] = Field(default_factory=dict)  # that pruning changed
     # For torchvision's GoogLeNet and Inception. The defaults are those of format 1 runs.
     auxiliary_heads: bool = True
     transform_input: bool = False

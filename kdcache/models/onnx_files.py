@@ -1,8 +1,9 @@
 """Writing and running ONNX files."""
 
 import logging
+import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from kdcache.errors import KdcacheError, import_extra, reason
 
 Named = dict[str, Tensor]
 Outputs = Callable[[Named], Named]
+_SCOPES = "pkg.torch.onnx.name_scopes"
 
 
 class _Exported(nn.Module):
@@ -46,13 +48,18 @@ def as_arrays(inputs: Named) -> dict[str, Any]:
 
 
 def write_onnx(
-    model: nn.Module, outputs: Outputs, example: Named, metadata: Mapping[str, str], path: Path
-) -> None:
+    model: nn.Module,
+    outputs: Outputs,
+    names: Sequence[str],
+    example: Named,
+    metadata: Mapping[str, str],
+    path: Path,
+) -> dict[str, str]:
+    """`names` are those of the outputs. Returns the path of the module that each node came from."""
     onnx = import_extra("onnx", "onnx")
     import_extra("onnxscript", "onnx")
     try:
         with quietly(), torch.no_grad():
-            names = list(outputs(example))
             program = torch.onnx.export(
                 _Exported(model, outputs).eval(),
                 (example, {}),  # a last dictionary would be taken for keywords
@@ -74,12 +81,22 @@ def write_onnx(
             value.name = f"{value.name} value"
     for value, name in zip(program.model.graph.outputs, names, strict=True):
         value.name = name
+    origins = {str(node.name): _origin(node) for node in program.model.graph}
     proto = program.model_proto
     # The exporter notes each node's source line, which holds the paths of this machine.
     for item in (proto.graph, *proto.graph.node, *proto.graph.value_info):
         item.ClearField("metadata_props")
     onnx.helper.set_model_props(proto, dict(metadata))
     onnx.save(proto, path)
+    return origins
+
+
+def _origin(node: Any) -> str:
+    """A layer that took in its BatchNorm has that one's scope, and keeps its own weights' name."""
+    weights = str(node.inputs[1].name) if node.op_type in ("Conv", "Gemm") else ""
+    scopes = re.findall(r"'(model\.[^']*)'", node.metadata_props.get(_SCOPES, ""))
+    path = weights if weights.endswith(".weight") else "".join(scopes[-1:])
+    return path.removeprefix("model.").removesuffix(".weight")
 
 
 class OnnxModel:
@@ -90,6 +107,7 @@ class OnnxModel:
         self._session = runtime.InferenceSession(
             path.read_bytes(), settings, ["CPUExecutionProvider"]
         )
+        self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
 
     def __call__(self, inputs: Named) -> Named:
         names = [output.name for output in self._session.get_outputs()]

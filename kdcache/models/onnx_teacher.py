@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
-from pydantic import BaseModel, Json
 from torch import Tensor, nn
 
 from kdcache.errors import KdcacheError, import_extra, reason, some
+from kdcache.models.export_notes import read_notes
 from kdcache.models.model import Architecture, Graph, Model
-from kdcache.reading import LabelKind
 from kdcache.specs import ModelKind, Preprocessing
 
 _FLOATS = {
@@ -22,14 +21,6 @@ _FLOATS = {
     "tensor(double)": torch.float64,
 }
 _CHANNELS = (1, 3)
-
-
-class _ExportNotes(BaseModel):
-    """What `kdcache export` writes in a file's metadata."""
-
-    classes: Json[list[str]]
-    preprocessing: Json[Preprocessing]
-    labels: LabelKind | None = None
 
 
 class OnnxTeacher(nn.Module):
@@ -109,15 +100,9 @@ def load_onnx(path: Path, kind: ModelKind) -> Model:
             input_channels=module.channels if module.channels in _CHANNELS else None,
         ),
     )
-    metadata = session.get_modelmeta().custom_metadata_map
-    if not metadata.keys() >= {"task", "classes", "preprocessing"}:
+    notes = read_notes(session.get_modelmeta().custom_metadata_map, path)
+    if not notes or not isinstance(notes.preprocessing, Preprocessing):
         return model
-    try:
-        notes = _ExportNotes.model_validate(metadata)
-    except ValueError as error:
-        raise KdcacheError(
-            f"The metadata of {path} is damaged ({reason(error)}). Export it again."
-        ) from None
     headless = not notes.classes or module.output_names == ["embedding"]
     return replace(
         model,

@@ -233,10 +233,10 @@ def export(result: Result) -> str:
     if "latency_ms" in result:
         rows.append(("Latency", f"{result['latency_ms']:.2f} ms for one sample in onnxruntime"))
     if cost := result.get("quantization"):
-        change = (
-            f"{cost['float']:.2f}% in float, {cost['int8']:.2f}% in int8, on {cost['measured_on']}"
-        )
-        rows.append((score_name(cost["metric"]), change))
+        change = f"{_number(cost['float'])} in float, {_number(cost['int8'])} in int8"
+        rows.append((_heading(cost["metric"]), f"{change}, on {cost['measured_on']}"))
+        stored = f"{cost['layers_stored_in_int8']} of {cost['layers']} are stored in int8"
+        rows.append(("Layers", f"{stored}, and {cost['layers_in_int8']} also compute in it"))
     return table(rows)
 
 
@@ -249,6 +249,9 @@ def sweep(result: Result) -> str:
         _heading(result["metric"]),
         "Spread",
         "Over labels",
+        "Parameters",
+        "Latency",
+        "Best for its",
     )
     rows = [
         (
@@ -259,6 +262,9 @@ def sweep(result: Result) -> str:
             _number(row["score"]),
             _number(row["spread"]),
             "" if row["gain"] is None else f"{row['gain']:+.2f}",
+            f"{row['parameters']:,}",
+            f"{row['latency_ms']:.2f} ms",
+            " and ".join(cost for cost in ("size", "latency") if row[f"best_for_{cost}"]),
         )
         for row in result["ranking"]
     ]

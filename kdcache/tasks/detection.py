@@ -1,6 +1,6 @@
 """torchvision's one-stage detectors: RetinaNet, FCOS, SSD and SSDlite."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -36,6 +36,7 @@ from kdcache.tasks.common.detectors import (
     without_transform,
 )
 from kdcache.tasks.common.evidence import Evidence
+from kdcache.tasks.common.suppression import detections
 
 
 def _softmax_kd(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
@@ -149,24 +150,45 @@ class Detection(Task):
     def exported(
         self, network: Network, predict: Predictor
     ) -> Callable[[Tensor], dict[str, Tensor]]:
-        """A score for each class and a box for each anchor. Suppression is left to the caller."""
         detector: Any = network.module
-        anchors = anchor_boxes(detector, network.layers.inputs)
+        example = network.layers.inputs
+        anchors = anchor_boxes(detector, example)
+        places = [maps[0, 0].numel() for maps in feature_maps(detector, example)]
+        levels = [len(anchors) * count // sum(places) for count in places]
 
         def outputs(images: Tensor) -> dict[str, Tensor]:
             head = detector.head(feature_maps(detector, images))
             logits, offsets = head["cls_logits"], head["bbox_regression"]
-            every_anchor = anchors.expand_as(offsets)
+            every_anchor, coder = anchors.expand_as(offsets), detector.box_coder
             if "bbox_ctrness" in head:  # FCOS
                 scores = (logits.sigmoid() * head["bbox_ctrness"].sigmoid()).sqrt()
-                return {"scores": scores, "boxes": detector.box_coder.decode(offsets, every_anchor)}
-            boxes = detector.box_coder.decode_single(
-                offsets.flatten(0, 1), every_anchor.flatten(0, 1)
-            )
-            scores = logits.softmax(2) if uses_softmax(detector) else logits.sigmoid()
-            return {"scores": scores, "boxes": boxes.view_as(offsets)}
+                boxes = coder.decode(offsets, every_anchor)
+            else:
+                scores = logits.softmax(2) if uses_softmax(detector) else logits.sigmoid()
+                boxes = coder.decode_single(offsets.flatten(0, 1), every_anchor.flatten(0, 1))
+            found = {"scores": scores, "boxes": boxes.view_as(offsets)}
+            if torch.onnx.is_in_onnx_export():
+                found["detections"] = detections(
+                    detector, scores, found["boxes"], levels, example.shape[2:]
+                )
+            return found
 
         return outputs
+
+    def exported_meanings(self) -> dict[str, str]:
+        corners = "left, top, right and bottom, in pixels of the model's input"
+        return {
+            "scores": "(batch, anchors, classes), from 0 to 1, before suppression",
+            "boxes": f"(batch, anchors, 4): {corners}, before suppression",
+            "detections": f"(batch, rows, 6) after suppression, best first: {corners}, then the "
+            "score and the class. Unused rows are zeros",
+        }
+
+    def imported(self, outputs: Mapping[str, Tensor]) -> Any:
+        if "detections" not in outputs:
+            raise KdcacheError("This export has no suppression. Export its run again.")
+        images = (rows[rows[:, 4] > 0] for rows in outputs["detections"])
+        return [{"boxes": x[:, :4], "scores": x[:, 4], "labels": x[:, 5].long()} for x in images]
 
     def observe(self, prediction: Any, batch: Batch) -> list[tuple[Array, ...]]:
         """For each image: its true boxes, its ignored ones, and its detections."""

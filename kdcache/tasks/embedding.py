@@ -28,6 +28,7 @@ class Embedding(Task):
     metric = "recall_at_1"
     is_open_set = True
     output_name = "embedding"
+    output_meaning = "(batch, dimensions), to compare by cosine"
     scored = "embedding"
 
     def predictor(self, network: Network) -> Predictor:

@@ -34,6 +34,7 @@ class MultiLabel(VectorTask):
     metric = "map"
     labels = "classes"
     activation = "sigmoid"
+    output_meaning = "(batch, classes), before each class's sigmoid"
 
     def mean_logits(self, logits: list[Tensor]) -> Tensor:
         stacked = torch.stack(logits)

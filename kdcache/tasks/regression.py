@@ -40,6 +40,7 @@ class Regression(VectorTask):
     labels = "numbers"
     activation = None
     output_name = "values"
+    output_meaning = "(batch, values), in the units of the labels"
 
     def candidates(self, output: Any) -> dict[str, Tensor]:
         """A model of one value often squeezes its last axis."""

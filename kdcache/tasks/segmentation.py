@@ -31,6 +31,7 @@ from kdcache.tasks.common.base import (
 from kdcache.tasks.common.evidence import Evidence
 
 _VALUES_AT_ONCE = 1 << 24
+_BALANCE, _RAREST = 0.75, 1e-3  # in full balance, rare classes would spill far over their edges
 
 
 def enlarge(logits: Tensor, size: Sequence[int]) -> Tensor:
@@ -48,6 +49,7 @@ class Segmentation(Task):
     labels = "masks"
     labels_are_placed = True
     model_kind = "segmenter"
+    output_meaning = "(batch, classes, height, width) for the whole image, before the softmax"
     layout = Layout(kind="chw")
     heads = ("teacher", "probe", "subset")
     probe_form = "map"
@@ -111,7 +113,11 @@ class Segmentation(Task):
         return counts / counts.sum(3, keepdim=True).clamp(min=1), counts.any(3)
 
     def probe_loss(self, targets: Tensor, classes: int) -> Callable[[Tensor, Tensor], Tensor]:
-        return lambda logits, shares: F.cross_entropy(logits, shares, label_smoothing=1e-4)
+        """mIoU counts a rare class like any other, and an unweighted head hardly ever names one."""
+        shares = targets.mean(0)
+        weights = torch.where(shares > 0, shares.clamp(min=_RAREST) ** -_BALANCE, 1)
+        weights /= weights @ shares
+        return lambda logits, known: F.cross_entropy(logits, known, weights, label_smoothing=1e-4)
 
     def judge(self, layers: Layers) -> Callable[[Tensor, Batch], Evidence]:
         def votes(logits: Tensor, batch: Batch) -> Evidence:

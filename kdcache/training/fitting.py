@@ -17,8 +17,10 @@ from kdcache.report.charts import curves
 from kdcache.results import FitResult
 from kdcache.tasks.common.base import Scores
 from kdcache.training import checks, run_folder
+from kdcache.training.compression import choose_int8_layers
 from kdcache.training.job import Job
 from kdcache.training.loop import Loop
+from kdcache.training.precision import bf16_pays, placed_for
 from kdcache.training.run_folder import SEEN, TEACHER, RunWriter
 from kdcache.training.spec import RunSpec
 from kdcache.training.stepper import Stepper
@@ -45,6 +47,7 @@ def fit(job: Job, out: Path, placement: Placement, world: World) -> FitResult:
         with (
             task.training(network, job.supply.targets, is_trained) as weights,
             _freezing(job.frozen),
+            job.int8.attached(network.module) if job.int8 else nullcontext(),
         ):
             objective = job.objective(job.terms)
             move(objective, device, layout)
@@ -54,7 +57,11 @@ def fit(job: Job, out: Path, placement: Placement, world: World) -> FitResult:
                 spec, terms = stored, stored.weighted(job.terms)
             else:
                 checks.trial_step(objective, batch, placement)
-                spec, terms = tune(objective, stream, job.spec, placement, world)
+                if job.int8 and is_trained:
+                    choose_int8_layers(job.int8, task, network, batch)
+                takes_bf16 = bf16_pays(objective, batch, job.spec, stream, placement, world)
+                spec = job.spec.model_copy(update={"takes_bf16": takes_bf16})
+                spec, terms = tune(objective, stream, spec, placed_for(spec, placement), world)
             objective = job.objective([term for term in terms if term.weight])
             move(objective, device, layout)
             module: nn.Module = objective
@@ -73,7 +80,7 @@ def fit(job: Job, out: Path, placement: Placement, world: World) -> FitResult:
                 validate = Validation(task, scored, job.validation_classes, placement, world).of(
                     network
                 )
-            stepper = Stepper(objective, module, spec, placement)
+            stepper = Stepper(objective, module, spec, placed_for(spec, placement), spec.compile)
             loop = Loop(stepper, stream.reading(objective.arrays), validate, weights, run, world)
             world.barrier()
             epochs = loop.fit()
@@ -84,7 +91,7 @@ def fit(job: Job, out: Path, placement: Placement, world: World) -> FitResult:
                     "--lr, other losses, or a wider model."
                 )
             move(network.module, device, torch.contiguous_format)
-            run.save_weights("last", weights(), objective.projection())
+            run.save_weights("last", weights(), objective.companions())
         network.module.eval()
         run.finish(curves(epochs, task.metric))
     last = cast(Scores, epochs[-1])
@@ -126,13 +133,14 @@ def _resumed(job: Job, out: Path) -> RunSpec | None:
             f"{out} holds an unfinished run that this one differs from: {'; '.join(changes)}. Undo "
             "that to resume it, choose another --out, or pass --overwrite to start again."
         )
-    tuned = {"lr": stored.lr, "loss": stored.loss, "races": stored.races}
+    tuned = {name: getattr(stored, name) for name in ("lr", "loss", "races", "takes_bf16")}
     return job.spec.model_copy(update=tuned)
 
 
 def _as_options(spec: RunSpec, losses: Sequence[str]) -> str:
     options = [f"--optimizer {spec.optimizer}", f"--lr {spec.lr:g}"]
     options.append(f"--weight-decay {spec.weight_decay:g}")
+    options += ["--precision bf16"] * spec.takes_bf16
     if losses != ["ce=1"]:
         options += [*(f"--loss {loss}" for loss in losses), f"--temperature {spec.temperature:g}"]
     return " ".join(options)

@@ -14,6 +14,7 @@ from kdcache.config import FitOptions
 from kdcache.errors import KdcacheError, unknown
 from kdcache.inputs.base import Prepared
 from kdcache.losses.catalogue import Term
+from kdcache.models.int8_simulation import Int8Simulation
 from kdcache.models.model import Model
 from kdcache.models.runs import RunInfo
 from kdcache.models.weights import fingerprint
@@ -39,12 +40,15 @@ class Job:
     info: RunInfo
     spec: RunSpec
     teacher_predictions: Mapping[str, Array] = field(default_factory=dict)
+    int8: Int8Simulation | None = None
 
     def objective(self, terms: Sequence[Term]) -> Objective:
         spec = self.spec
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(spec.seed + 1)
-            return Objective(self.supply, terms, spec.temperature, spec.loss_options, self.frozen)
+            return Objective(
+                self.supply, terms, spec.temperature, spec.loss_options, self.frozen, self.int8
+            )
 
 
 def resolve_run(
@@ -54,6 +58,7 @@ def resolve_run(
     terms: Sequence[Term],
     samples: int,
     depends_on: Mapping[str, str],
+    rate_share: float = 1.0,
     **settled: Any,
 ) -> RunSpec:
     """The rate and the weights that the user left open are first guesses, which `tune` replaces."""
@@ -67,7 +72,7 @@ def resolve_run(
     optimizer = options.optimizer or default_optimizer(supply.student, samples_a_step)
     epochs = settled.get("epochs") or options.epochs or task.input.default_epochs(samples)
     steps = epochs * math.ceil(max(samples, 1) / samples_a_step)
-    rate = options.lr or first_rate(model, optimizer)
+    rate = options.lr or float(f"{rate_share * first_rate(model, optimizer):.2g}")
     defaults = {
         "epochs": epochs,
         "lr": rate,

@@ -120,7 +120,7 @@ class Loop:
         if task.metric in record:
             earlier = (cast(Scores, x).get(task.metric) for x in self.records)
             if all(score is None or task.gain(record[task.metric], score) > 0 for score in earlier):
-                self.run.save_weights("best", self.weights(), self.objective.projection())
+                self.run.save_weights("best", self.weights(), self.objective.companions())
         self.records.append(cast(Epoch, record))
         self.run.log(self.records[-1])
         self.position = Position(position.epoch + 1)

@@ -12,6 +12,7 @@ from kdcache.inputs.batch import Batch
 from kdcache.losses import BatchTransformer, FeatureAdaptor
 from kdcache.losses.catalogue import LOSSES, Term
 from kdcache.losses.forms import as_map, reduce, to_common_size
+from kdcache.models.int8_simulation import Int8Simulation
 from kdcache.models.taps import Layer, tapping
 from kdcache.padding import mask_of
 from kdcache.specs import Form, Layout
@@ -163,11 +164,13 @@ class Objective(nn.Module):
         temperature: float,
         loss_options: Mapping[str, Options],
         frozen: Sequence[nn.Module] = (),
+        int8: Int8Simulation | None = None,
     ) -> None:
         """`frozen` are parts of the student that stay in eval mode."""
         super().__init__()
         self.task, self.network, self.terms = supply.task, supply.student, list(terms)
         self.student, self._frozen = supply.student.module, tuple(frozen)
+        self.int8 = int8  # its ranges are learnt, saved and undone with the rest
         bound = [bind(t, supply, temperature, loss_options.get(t.name, {})) for t in terms]
         self.bound, self._bound = nn.ModuleList(bound), tuple(bound)
         self.layers = list({term.layer.name: term.layer for term in bound if term.layer}.values())
@@ -207,6 +210,10 @@ class Objective(nn.Module):
         """The weighted sum, and each term's value before its weight."""
         stacked = torch.stack(self.values(batch))
         return (stacked * self.weights).sum(), stacked.detach()
+
+    def companions(self) -> dict[str, dict[str, Tensor]]:
+        """What is saved beside the student's weights."""
+        return {"projection": self.projection(), "int8": self.int8.saved() if self.int8 else {}}
 
     def projection(self) -> dict[str, Tensor]:
         """From the student's embedding to the teacher's, if a term learns that."""

@@ -23,8 +23,10 @@ CONFIG, METRICS, CURVES, BOARD = "config.json", "metrics.jsonl", "curves.svg", "
 CHECKPOINT, TEACHER = "checkpoint.safetensors", "teacher-predictions.safetensors"
 SEEN = "training-samples.safetensors"
 NEXT = "next"  # where a run trains while the one that it replaces stays whole
-_WEIGHTS = [f"{x}{kind}.safetensors" for x in ("last", "best") for kind in ("", "-projection")]
-_OUTPUTS = (CHECKPOINT, *_WEIGHTS, TEACHER, SEEN, METRICS, CURVES, CONFIG, BOARD)
+_KINDS = ("", "-projection", "-int8")
+_WEIGHTS = [f"{checkpoint}{kind}.safetensors" for checkpoint in ("last", "best") for kind in _KINDS]
+COSTS = "costs.json"  # the size and latency that a sweep measured
+_OUTPUTS = (CHECKPOINT, *_WEIGHTS, COSTS, TEACHER, SEEN, METRICS, CURVES, CONFIG, BOARD)
 
 
 def check_free(path: Path, overwrite: bool) -> None:
@@ -81,6 +83,12 @@ def read_seen(folder: Path) -> tuple[Array, Array]:
         return np.zeros(0, np.int64), np.zeros(0, np.int64)
     tensors, _ = load_tensors(folder / SEEN)
     return tensors["trained"].numpy(), tensors["labelled"].numpy()
+
+
+def read_companion(folder: Path, checkpoint: str, kind: str) -> dict[str, Tensor]:
+    """Empty if the run has none."""
+    path = folder / f"{checkpoint}-{kind}.safetensors"
+    return load_tensors(path)[0] if path.exists() else {}
 
 
 def promote(path: Path) -> None:
@@ -147,10 +155,14 @@ class RunWriter:
             _remove(self._folder / CHECKPOINT)
 
     def save_weights(
-        self, checkpoint: str, weights: Mapping[str, Tensor], projection: Mapping[str, Tensor]
+        self,
+        checkpoint: str,
+        weights: Mapping[str, Tensor],
+        companions: Mapping[str, Mapping[str, Tensor]],
     ) -> None:
         self.save(f"{checkpoint}.safetensors", weights, self._info.model_dump(mode="json"))
-        self.save(f"{checkpoint}-projection.safetensors", projection, {})
+        for kind, tensors in companions.items():
+            self.save(f"{checkpoint}-{kind}.safetensors", tensors, {})
 
     def rewind(self, epochs: int) -> list[Epoch]:
         """The records of the first `epochs` epochs. Any later ones are dropped."""

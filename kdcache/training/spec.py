@@ -16,7 +16,7 @@ from kdcache.upgrade import upgrade_run_settings
 _FREE = {
     *("device", "overwrite", "tensorboard", "local_copy", "allow_few_views", "skip_unreadable"),
     *("image_size", "normalize", "max_length", "weights", "recipe"),
-    *("given", "races", "loss", "depends_on"),
+    *("given", "races", "loss", "depends_on", "takes_bf16"),
 }
 
 
@@ -45,6 +45,7 @@ class RunSpec(DistillOptions, TrainOptions):
     given: dict[str, Any]  # the options that the user set
     depends_on: dict[str, str]
     races: tuple[Race, ...] = Field(())
+    takes_bf16: bool = False  # a trial chose it for --precision auto on a CPU
 
     @staticmethod
     def read(body: dict[str, Any]) -> "RunSpec":

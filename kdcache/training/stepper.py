@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from kdcache.inputs.batch import Batch
 from kdcache.models.placement import Placement
+from kdcache.training.compiling import Compiled
 from kdcache.training.objective import Objective
 from kdcache.training.optimizers import make_optimizers
 from kdcache.training.spec import RunSpec
@@ -16,11 +17,17 @@ from kdcache.training.spec import RunSpec
 
 class Stepper:
     def __init__(
-        self, objective: Objective, module: nn.Module, spec: RunSpec, placement: Placement
+        self,
+        objective: Objective,
+        module: nn.Module,
+        spec: RunSpec,
+        placement: Placement,
+        compiles: bool = False,
     ) -> None:
         """`module` is the objective, or the wrapper that shares its gradients among ranks."""
         self.objective, self.spec, self.placement, self._module = objective, spec, placement, module
         self.optimizers = make_optimizers(objective, spec)
+        self._compiled = Compiled(objective) if compiles else None
         self.scaler = torch.GradScaler(
             placement.device.type, enabled=placement.dtype == torch.float16
         )
@@ -30,7 +37,8 @@ class Stepper:
         module = self._module
         waits = isinstance(module, DistributedDataParallel) and not synchronise
         with module.no_sync() if waits else nullcontext():  # type: ignore[operator]
-            with self.placement.autocast():
+            compiled = self._compiled.swapped_in() if self._compiled else nullcontext()
+            with self.placement.autocast(), compiled:
                 loss, terms = module(batch)
             self.scaler.scale(loss if weight == 1 else loss * weight).backward()
         return terms  # type: ignore[no-any-return]

@@ -25,7 +25,7 @@ from kdcache.stream.replay import ReplayStream
 from kdcache.stream.scanned import Scanned
 from kdcache.tasks import get_task
 from kdcache.tasks.common.base import Network, Targets, Task
-from kdcache.training import held_out
+from kdcache.training import compression, held_out
 from kdcache.training.fitting import fit
 from kdcache.training.job import Job, chosen_share, frozen_parts, resolve_run
 from kdcache.training.terms import Supply, arrays_read, resolve_terms
@@ -68,9 +68,11 @@ def plan_distillation(
 ) -> Job:
     """Everything that can be refused without a training step is refused here."""
     spec, table, task = cache.spec, cache.table, _task(cache, options)
+    options = compression.starting_trained(student, options)
     prepared = task.input.student(
         task.wanted(student), spec.classes, options, spec.preprocessing, spec.views
     )
+    prepared = compression.pruned(prepared, task, options.prune)
     network, preprocessing = task.network(prepared, len(spec.classes)), prepared.preprocessing
     held = is_held_out(table.hashes) & cache.servable & options.holdout
     if options.holdout:
@@ -108,6 +110,7 @@ def plan_distillation(
         terms,
         samples,
         depends_on | {"the validation data": validation.digest if validation else "none"},
+        compression.rate_share(student, options),
         epochs=_epochs(cache, options, samples),
         temperature=options.temperature or task.temperature,
     )
@@ -165,6 +168,7 @@ def plan_distillation(
         ),
         spec=run,
         teacher_predictions=_teacher_answers(cache),
+        int8=compression.simulation(task, network) if options.quantize else None,
     )
 
 

@@ -20,16 +20,17 @@ from kdcache.training.held_out import for_scoring
 from kdcache.training.run_folder import TEACHER
 from kdcache.training.validation import Validation
 from kdcache.training.world import join_world
-from kdcache.workflows.student import Student
+from kdcache.workflows.exported import open_student
+from kdcache.workflows.student import Answering, Student
 
 
 @public
 def evaluate(
     run: Location, data: Any, *, model: Any = None, **options: Unpack[EvaluateKeywords]
 ) -> Evaluation:
-    """Score a run on `data`, or on its validation split if it has one."""
+    """Score a run or an ONNX export on `data`, or on its validation split if it has one."""
     settings = EvaluateOptions.parse(options)
-    student = Student(run, model, settings)
+    student = open_student(run, model, settings)
     task, info = student.task, student.info
     task.check_extras()
     source = task.input.open_held_out(data, task.labels, student.reading(settings.reading))
@@ -42,8 +43,8 @@ def evaluate(
         "samples": len(scanned.samples),
         "left_out": scanned.left_out,
         **scores,
-        "parameters": student.model.parameters,
-        "bytes": (student.folder / f"{settings.checkpoint}.safetensors").stat().st_size,
+        "parameters": student.parameters,
+        "bytes": student.file.stat().st_size,
         "latency_ms": student.latency_ms(),
     }
     if info.teacher:
@@ -51,10 +52,15 @@ def evaluate(
         result |= _agreement(student, scanned, answers)
     if settings.baseline:
         result["baseline"] = _baseline(settings, model, student, scanned)
-    return cast(Evaluation, result | {"notes": _notes(result, task, scanned)})
+    notes = _notes(result, task, scanned)
+    if not isinstance(student, Student):
+        notes.append(
+            f"An export does not list the {source.unit} it was trained on: none were left out."
+        )
+    return cast(Evaluation, result | {"notes": notes})
 
 
-def _score(student: Student, scanned: Scanned) -> tuple[Scores, Array | None]:
+def _score(student: Answering, scanned: Scanned) -> tuple[Scores, Array | None]:
     task, classes = student.task, student.info.classes
     with join_world(student.placement.device) as world:
         validation = Validation(task, student.stream(scanned), classes, student.placement, world)
@@ -69,7 +75,9 @@ def _score(student: Student, scanned: Scanned) -> tuple[Scores, Array | None]:
     )
 
 
-def _baseline(settings: EvaluateOptions, model: Any, student: Student, scanned: Scanned) -> Scores:
+def _baseline(
+    settings: EvaluateOptions, model: Any, student: Answering, scanned: Scanned
+) -> Scores:
     """On the same samples, whatever the baseline itself was trained on."""
     assert settings.baseline
     own = settings.model_copy(update={"checkpoint": "last", "projection": False})
@@ -92,10 +100,10 @@ def _teacher_beside(teacher: dict[str, Any], scanned: Scanned) -> dict[str, Any]
     return facts | (scores if recorded.get("listing") == scanned.digest else {})
 
 
-def _agreement(student: Student, scanned: Scanned, answers: Array | None) -> dict[str, float]:
-    if answers is None or not (student.folder / TEACHER).exists():
+def _agreement(student: Answering, scanned: Scanned, answers: Array | None) -> dict[str, float]:
+    if answers is None or not (path := student.file.with_name(TEACHER)).exists():
         return {}
-    stored, _ = load_tensors(student.folder / TEACHER)
+    stored, _ = load_tensors(path)
     _, ours, theirs = np.intersect1d(
         scanned.samples.hashes, stored["hashes"].numpy(), return_indices=True
     )

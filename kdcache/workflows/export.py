@@ -1,7 +1,7 @@
 """A run's model to ship, with its preprocessing and class names, checked against PyTorch."""
 
-import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Unpack, cast
 
@@ -12,6 +12,8 @@ from kdcache.disk import write_atomically
 from kdcache.errors import KdcacheError, as_path, public, unknown
 from kdcache.inputs.base import Prepared
 from kdcache.keywords import ExportKeywords
+from kdcache.models.export_notes import write_notes
+from kdcache.models.hubs.saving import save_folder
 from kdcache.models.loading import load_run
 from kdcache.models.onnx_files import Named, OnnxModel, Outputs, write_onnx
 from kdcache.models.text import building
@@ -19,6 +21,8 @@ from kdcache.models.weights import save_tensors
 from kdcache.results import ExportResult
 from kdcache.specs import Location, Tokenizing
 from kdcache.tasks.common.base import Network, Predictor
+from kdcache.training.compression import check_quantizable
+from kdcache.workflows.exported import Exported
 from kdcache.workflows.quantizing import quantize
 from kdcache.workflows.student import Student
 
@@ -57,13 +61,7 @@ def export(
         path = Path(scratch, f"model.{format}")
         result: dict[str, Any] = {"file": str(out), "format": format}
         if format == "onnx":
-            example = kind.to_named(student.example)
-            write_onnx(student.module, outputs, example, _metadata(student), path)
-            result["largest_difference"] = _compare(expected, OnnxModel(path), inputs)
-            if settings.quantize:
-                result["quantization"] = quantize(student, path, settings, data, val)
-            session, one = OnnxModel(path), {name: x[:1] for name, x in inputs.items()}
-            result["latency_ms"] = student.placement.latency_ms(lambda: session(one))
+            result |= _write_graph(student, outputs, inputs, expected, path, settings, data, val)
         else:
             again = (
                 _write_folder(student, path)
@@ -81,17 +79,39 @@ def export(
 
 
 def _check_format(student: Student, format: str, options: ExportOptions) -> None:
-    task = student.task
-    if format == "hf" and not isinstance(student.info.preprocessing, Tokenizing):
-        raise KdcacheError("--format hf is for text models. Use onnx or safetensors.")
-    if format == "onnx" and not task.has_onnx:
-        raise KdcacheError(f"A model for {task.name} is exported with --format hf.")
-    if options.quantize and (format != "onnx" or task.scored == "predictor"):
-        raise KdcacheError("--quantize needs --format onnx, and a model that is not a detector.")
-    if options.projection and format != "onnx":
+    if format == "hf" and student.info.architecture.widths:
         raise KdcacheError(
-            "--projection needs --format onnx. The run's folder has it as safetensors."
+            "A pruned model has widths that its library cannot build. Use --format onnx."
         )
+    if format == "onnx" and not student.task.has_onnx:
+        raise KdcacheError(f"A model for {student.task.name} is exported with --format hf.")
+    if options.quantize:
+        check_quantizable(student.task)
+    for name in ("quantize", "projection"):
+        if getattr(options, name) and format != "onnx":
+            raise KdcacheError(f"--{name} needs --format onnx.")
+
+
+def _write_graph(
+    student: Student,
+    outputs: Outputs,
+    inputs: Named,
+    expected: Named,
+    path: Path,
+    options: ExportOptions,
+    data: Any,
+    val: Any,
+) -> dict[str, Any]:
+    names, example = list(student.task.exported_meanings()), student.example
+    origins = write_onnx(
+        student.module, outputs, names, student.task.input.to_named(example), _notes(student), path
+    )
+    result: dict[str, Any] = {"largest_difference": _compare(expected, OnnxModel(path), inputs)}
+    if options.quantize or student.int8_ranges:
+        known = student.int8_ranges
+        ranges = {node: known[origin] for node, origin in origins.items() if origin in known}
+        result["quantization"] = quantize(student, path, ranges, options, data, val)
+    return result | {"latency_ms": Exported(path, options).latency_ms()}
 
 
 def _outputs(student: Student, network: Network, predict: Predictor) -> Outputs:
@@ -103,13 +123,15 @@ def _write_weights(student: Student, path: Path, code: Any) -> Prepared:
     """Returns the model as it is read back."""
     info = student.info
     notes = info.model_dump(mode="json") | dict.fromkeys(("cache", "data", "val", "teacher"))
-    save_tensors(path, student.module.state_dict(), notes, _metadata(student))
+    save_tensors(path, student.module.state_dict(), notes, _notes(student))
     return Prepared(load_run(student.folder, code=code, weights=path)[0], info.preprocessing)
 
 
 def _write_folder(student: Student, path: Path) -> Prepared:
     task, tokenizing = student.task, student.info.preprocessing
-    assert isinstance(tokenizing, Tokenizing)
+    if not isinstance(tokenizing, Tokenizing):
+        module = save_folder(student.model, tokenizing, student.info.labels, path)
+        return Prepared(replace(student.model, module=module), tokenizing)
     building.save(student.model, tokenizing, path)
     again = task.input.teacher(task.wanted(str(path)), None, None, InputOptions(), None, tokenizing)
     if again.preprocessing.fingerprint != tokenizing.fingerprint:
@@ -117,14 +139,8 @@ def _write_folder(student: Student, path: Path) -> Prepared:
     return again
 
 
-def _metadata(student: Student) -> dict[str, str]:
-    info = student.info
-    return {
-        "task": info.task,
-        "labels": info.labels,
-        "classes": json.dumps(info.classes),
-        "preprocessing": info.preprocessing.model_dump_json(),
-    }
+def _notes(student: Student) -> dict[str, str]:
+    return write_notes(student.info, student.task.exported_meanings())
 
 
 def _compare(expected: Named, exported: Outputs, inputs: Named) -> float:

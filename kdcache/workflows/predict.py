@@ -18,7 +18,7 @@ from kdcache.specs import Location
 from kdcache.stream.base import Labels
 from kdcache.stream.scanned import Scanned
 from kdcache.tasks.common.base import Shown
-from kdcache.workflows.student import Student
+from kdcache.workflows.exported import open_student
 
 
 @public
@@ -35,7 +35,7 @@ def predict(
     With `out`, masks and boxes are also written there as pictures, at each image's own size.
     """
     settings = PredictOptions.parse(options)
-    student = Student(run, model, settings)
+    student = open_student(run, model, settings)
     task, info = student.task, student.info
     if out is not None and not task.labels_are_placed:
         raise KdcacheError(f"--out draws masks and boxes, and {task.name} has none. Use --json.")

@@ -1,11 +1,13 @@
 """An ONNX export in int8, as far as that keeps its answers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,56 +31,82 @@ _MOST_IN_FLOAT = 0.5  # of the layers' weights
 
 
 def quantize(
-    student: Student, path: Path, options: ExportOptions, data: Any, val: Any
+    student: Student,
+    path: Path,
+    ranges: Mapping[str, Tensor],
+    options: ExportOptions,
+    data: Any,
+    val: Any,
 ) -> dict[str, Any]:
-    """Replace the file at `path`. Training views choose its layers, and other data judges it."""
-    views, exact, kind = (
-        _training_views(student, options, data),
-        OnnxModel(path),
-        student.task.input,
-    )
-    named = [kind.to_named(batch.inputs) for batch in _first(views, _CALIBRATED + _CHOSEN)]
+    """Replace the file at `path`. Training views choose its layers, and other data judges it.
+
+    A student that was trained for int8 has `ranges`, and needs no choice.
+    """
+    views, exact = _training_views(student, options, data), OnnxModel(path)
+    named = [student.task.input.to_named(x.inputs) for x in _first(views, _CALIBRATED + _CHOSEN)]
     quantizer, tried = Quantizer(path), named[-_CHOSEN:]
-    expected = _outputs(exact, tried)
+    if ranges:
+        spared = {layer for layer, values in ranges.items() if values.isinf().any()}
+        stored = [layer for layer in quantizer.layers if layer not in spared]
+        computing = [layer for layer in quantizer.computable if layer in ranges.keys() - spared]
+    else:
+        expected = _outputs(exact, tried)
 
-    def drift(layers: Sequence[str], batches: int) -> float:
-        quantizer.write(layers, named[: min(batches, _CALIBRATED)], path)
-        return _drift(student, expected[:batches], _outputs(OnnxModel(path), tried[:batches]))
+        def drift(computing: Sequence[str], stored: Sequence[str], batches: int) -> float:
+            quantizer.write(path, computing, stored, named[: min(batches, _CALIBRATED)])
+            return _drift(student, expected[:batches], _outputs(OnnxModel(path), tried[:batches]))
 
-    # Half of the margin, since the judging data will differ from these views.
-    layers, allowed = list(quantizer.layers), options.margin / 2
-    if drift(layers, _CHOSEN) > allowed:
-        costs = {}
-        with progress("Measuring each layer in int8", len(layers), "layers") as advance:
-            for layer in layers:
-                costs[layer] = drift([layer], _RANKED)
-                advance(1)
-        # The dearest for their size stay in float first.
-        layers.sort(key=lambda layer: costs[layer] / quantizer.layers[layer])
-        layers = layers[
-            : _most_that_hold(quantizer, layers, lambda n: drift(layers[:n], _CHOSEN) <= allowed)
-        ]
-        quantizer.write(layers, named[:_CALIBRATED], path)
+        computing, stored = _choose(quantizer, drift, options.margin)
+    quantizer.write(path, computing, stored, named[:_CALIBRATED], ranges)
     cost = _cost(student, exact, OnnxModel(path), views, val)
     if student.task.gain(cost["float"], cost["int8"]) > _margin(student, cost, options.margin):
+        advice = (
+            "Train it for more --epochs"
+            if ranges
+            else "Train it for int8 with 'distill --student RUN --quantize int8'"
+        )
         raise KdcacheError(
             f"int8 takes {cost['metric']} from {cost['float']:.2f} to {cost['int8']:.2f} on "
-            f"{cost['measured_on']}, so nothing was written. Export without --quantize, or accept "
-            "the loss with a larger --margin."
+            f"{cost['measured_on']}, so nothing was written. {advice}, or accept the loss with a "
+            "larger --margin."
         )
-    return cost | {"layers_in_int8": len(layers), "layers": len(quantizer.layers)}
+    counts = {"layers_in_int8": len(computing), "layers_stored_in_int8": len(stored)}
+    return cost | counts | {"layers": len(quantizer.layers)}
+
+
+def _choose(
+    quantizer: Quantizer, drift: Callable[[Sequence[str], Sequence[str], int], float], margin: float
+) -> tuple[list[str], list[str]]:
+    """The layers that compute in int8, and those that store their weights so."""
+    computing, stored, sizes = quantizer.computable, list(quantizer.layers), quantizer.layers
+    if drift(computing, stored, _CHOSEN) <= margin:
+        return computing, stored
+    if drift([], stored, _CHOSEN) > margin / 2:
+        stored = _ranked(stored, lambda layer: drift([], [layer], _RANKED) / sizes[layer])
+        # Past a point, more float would not be int8 at all.
+        sums = np.cumsum([sizes[layer] for layer in stored])
+        fewest = int((sums < (1 - _MOST_IN_FLOAT) * sums[-1]).sum()) + 1
+        stored = _most_that_hold(stored, fewest, lambda x: drift([], x, _CHOSEN) <= margin / 2)
+    computing = [layer for layer in computing if layer in stored]
+    computing = _ranked(computing, lambda layer: drift([layer], [], _RANKED))
+    return _most_that_hold(computing, 0, lambda x: drift(x, stored, _CHOSEN) <= margin), stored
+
+
+def _ranked(layers: Sequence[str], cost: Callable[[str], float]) -> list[str]:
+    """The cheapest first."""
+    costs = {}
+    with progress("Measuring each layer in int8", len(layers), "layers") as advance:
+        for layer in layers:
+            costs[layer] = cost(layer)
+            advance(1)
+    return sorted(layers, key=costs.__getitem__)
 
 
 def _most_that_hold(
-    quantizer: Quantizer, layers: Sequence[str], holds: Callable[[int], bool]
-) -> int:
-    """Of the first of `layers`, by bisection. Past a point, more float would not be int8 at all."""
-    sizes = torch.tensor([quantizer.layers[layer] for layer in layers]).cumsum(0)
-    low, high = int((sizes < (1 - _MOST_IN_FLOAT) * sizes[-1]).sum()) + 1, len(layers)
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if holds(middle) else (low, middle)
-    return low
+    layers: list[str], fewest: int, holds: Callable[[list[str]], bool]
+) -> list[str]:
+    counts = range(fewest + 1, len(layers) + 1)
+    return layers[: fewest + bisect(counts, False, key=lambda count: not holds(layers[:count]))]
 
 
 def _margin(student: Student, cost: dict[str, Any], points: float) -> float:
@@ -94,9 +122,8 @@ def _drift(student: Student, expected: Sequence[Tensor], found: Sequence[Tensor]
     """In points: the probability that has moved, or for other outputs the share of their spread."""
     ours, theirs, task = torch.cat(list(found)), torch.cat(list(expected)), student.task
     if task.activation == "softmax" and not task.is_open_set:
-        # The square, because small moves seldom change an answer, and as often mend one.
         moved = (ours.softmax(1) - theirs.softmax(1)).abs().sum(1) / 2
-        return 100 * moved.square().mean().item()
+        return 100 * moved.mean().item()
     return 100 * ((ours - theirs).square().mean() / theirs.var(0).mean().clamp(min=1e-12)).item()
 
 

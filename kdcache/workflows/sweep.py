@@ -11,7 +11,7 @@ from typing import Any, Unpack, cast
 
 from torch import nn
 
-from kdcache.config import DistillOptions, SweepOptions
+from kdcache.config import DistillOptions, RunOptions, SweepOptions
 from kdcache.disk import is_scratch, write_atomically
 from kdcache.errors import CollapsedError, KdcacheError, as_path, public, unknown
 from kdcache.keywords import SweepKeywords
@@ -28,10 +28,11 @@ from kdcache.stream.cache import Cache
 from kdcache.tasks import get_task
 from kdcache.training.fitting import fit
 from kdcache.training.job import Job
-from kdcache.training.run_folder import NEXT, read_metrics, read_spec
+from kdcache.training.run_folder import COSTS, NEXT, read_metrics, read_spec
 from kdcache.training.world import World, join_world
 from kdcache.workflows.distill import cached_samples, plan_distillation
 from kdcache.workflows.evaluate import weak_teacher_note
+from kdcache.workflows.student import Student
 
 MARKER, TABLE = "sweep.json", "results.csv"
 LABELS_ALONE = ("ce=1",)
@@ -72,6 +73,10 @@ def sweep(
         return _Sweep(cache, val, settings, folder, placement, world).run(students)
 
 
+def _own_copy(student: Any) -> Any:
+    return copy.deepcopy(student) if isinstance(student, nn.Module) else student
+
+
 def _is_sweep(folder: Path) -> bool:
     """Other tools write a sweep.json too."""
     try:
@@ -93,6 +98,7 @@ class _Sweep:
         self.cache, self.val, self.options = cache, val, options
         self.folder, self.placement, self.world = folder, placement, world
         self.task = get_task(options.task or cache.spec.task)
+        self._known_costs: dict[str, dict[str, Any]] = {}
         self.has_labels = cache.manifest.data.labelled > 0
         if val is None and not self.has_labels:
             raise KdcacheError(f"{cache} has no labels to rank the students on. Give --val.")
@@ -131,6 +137,7 @@ class _Sweep:
                     "temperature": candidate.temperature,
                     "score": statistics.mean(scores),
                     "spread": statistics.stdev(scores) if len(scores) > 1 else None,
+                    **self._costs(candidate, runs[0]),
                     "runs": [str(run) for run in runs],
                 }
             )
@@ -139,6 +146,22 @@ class _Sweep:
         result = self._rank(rows)
         result["notes"] += collapsed
         return result
+
+    def _costs(self, candidate: Candidate, run: Path) -> dict[str, Any]:
+        """Measured once for each student, and kept, so that a rerun gives the same table."""
+        if candidate.name not in self._known_costs:
+            costs: dict[str, Any] = {}
+            if self.world.is_lead:
+                if not (path := run / COSTS).exists():
+                    code = (
+                        _own_copy(candidate.student) if read_run(run).architecture.is_code else None
+                    )
+                    student = Student(run, code, RunOptions(device=str(self.placement.device)))
+                    costs = {"parameters": student.parameters, "latency_ms": student.latency_ms()}
+                    write_atomically(path, json.dumps(costs).encode())
+                costs = json.loads(path.read_bytes())
+            self._known_costs[candidate.name] = self.world.from_lead(costs)
+        return self._known_costs[candidate.name]
 
     def _score(self, run: Path) -> float:
         last: Any = read_metrics(run, read_spec(run).epochs)[-1]
@@ -170,7 +193,7 @@ class _Sweep:
     def _plan(
         self, student: Any, losses: Sequence[Term | str], temperature: float | None, seed: int
     ) -> Job:
-        student = copy.deepcopy(student) if isinstance(student, nn.Module) else student
+        student = _own_copy(student)
         shared = {k: v for k, v in self.options.chosen.items() if k in DistillOptions.model_fields}
         names = {str(spec).partition("@")[0].partition("=")[0] for spec in losses}
         settings = DistillOptions.parse(
@@ -217,6 +240,7 @@ class _Sweep:
     def _rank(self, rows: list[dict[str, Any]]) -> SweepResult:
         task = self.task
         alone = {row["student"]: row["score"] for row in rows if row["losses"] == LABELS_ALONE[0]}
+        rows = sorted(rows, key=lambda row: task.gain(0, row["score"]))
         ranking = [
             {
                 "rank": rank,
@@ -224,8 +248,10 @@ class _Sweep:
                 "gain": task.gain(row["score"], alone[row["student"]])
                 if row["student"] in alone
                 else None,
+                "best_for_size": _beats_all_cheaper(rows, rank - 1, "parameters"),
+                "best_for_latency": _beats_all_cheaper(rows, rank - 1, "latency_ms"),
             }
-            for rank, row in enumerate(sorted(rows, key=lambda row: task.gain(0, row["score"])), 1)
+            for rank, row in enumerate(rows, 1)
         ]
         if self.world.is_lead:
             named = [
@@ -245,6 +271,14 @@ class _Sweep:
             "csv": str(self.folder / TABLE),
             "notes": weak_teacher_note(task, teacher, best),
         }
+
+
+def _beats_all_cheaper(ranked: Sequence[dict[str, Any]], place: int, cost: str) -> bool:
+    """Whether no other row scores as well for the same cost or less."""
+    own = ranked[place]
+    ties = (row for row in ranked[place:] if row["score"] == own["score"])
+    is_cheapest_of_ties = own[cost] == min(row[cost] for row in ties)
+    return is_cheapest_of_ties and all(row[cost] > own[cost] for row in ranked[:place])
 
 
 def _weight_grid(specs: Sequence[Any]) -> Iterator[tuple[str, ...]]:

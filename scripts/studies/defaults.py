@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from common import FIXED, arguments, cifar_teacher, in_file_order, report, scored, write_list
+from common import arguments, cifar_teacher, in_file_order, report, scored, write_list
 from torchvision.datasets import FashionMNIST
 
 import kdcache
@@ -154,7 +154,7 @@ def bccd(data: Path, work: Path) -> Iterator[Run]:
     teacher, student = f"{MODELS}:detection_teacher", f"{MODELS}:detection_student"
     smears = {"task": "detection", "image_size": "144x192", "normalize": "imagenet"}
     metrics, options = ("map", "map50"), {"test": test, "batch_size": 8}
-    tuning = FIXED | smears | options | {"code": teacher, "epochs": 15, "lr": 1e-3}
+    tuning = smears | options | {"code": teacher, "epochs": 15, "pretrained": True}
     taught = scored(work / "bccd-teacher", kdcache.train, teacher, train, **tuning)
     report("teacher", [taught], *metrics)
     weights = work / "bccd-teacher/last.safetensors"

@@ -196,6 +196,14 @@ def test_detection_end_to_end(tmp_path, name):
         ]
         < 1e-4
     )
+    image = data / "JPEGImages/1.png"
+    ours, theirs = (
+        kdcache.predict(*source, image, **code)["predictions"][0]["objects"][:10]
+        for source, code in (([tmp_path / "a.onnx"], {}), ([tmp_path / "run"], {"model": model}))
+    )
+    assert ours and [x["class"] for x in ours] == [x["class"] for x in theirs]
+    for key in ("box", "score"):
+        np.testing.assert_allclose([x[key] for x in ours], [x[key] for x in theirs], atol=1e-3)
     with pytest.raises(KdcacheError, match=r"do not line up.*feature losses"):
         kdcache.distill(tmp_path / "cache", f"{ZOO}:other_anchors", tmp_path / "other", loss="kd")
 

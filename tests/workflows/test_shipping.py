@@ -13,9 +13,11 @@ from safetensors import safe_open
 import kdcache
 from kdcache import KdcacheError
 from kdcache.inputs.batch import Batch
+from kdcache.models.runs import read_run
 from kdcache.report import terminal
 from kdcache.report.spreadsheet import to_csv
 from kdcache.tasks import get_task
+from kdcache.training.run_folder import read_spec
 from tests.support import CLASSES, STRIPES, STUDENT, build, files_of, make_images
 
 
@@ -135,6 +137,22 @@ def test_a_sweep_can_add_losses_one_at_a_time(home, tmp_path):
         home / "cache", ["convnet-2", "convnet-4"], tmp_path / "sweep", **options
     )["ranking"]
     assert sorted(len(row["losses"].split()) for row in ranking) == [1, 1, 2, 2, 3, 3]
+
+
+def test_a_sweep_marks_the_students_that_are_best_for_their_cost(home, tmp_path, monkeypatch):
+    scores, latencies = {"convnet-2": 70, "convnet-3": 60, "convnet-4": 80}, iter([3.0, 1.0, 2.0])
+
+    def score(_, run):
+        alone = read_spec(run).loss == ("ce=1",)
+        return scores[read_run(run).architecture.name] - alone
+
+    monkeypatch.setattr("kdcache.workflows.sweep._Sweep._score", score)
+    monkeypatch.setattr("kdcache.workflows.sweep.Student.latency_ms", lambda _: next(latencies))
+    result = kdcache.sweep(home / "cache", list(scores), tmp_path / "sweep", loss="kd", epochs=1)
+    for cost, best in (("size", "42"), ("latency", "43")):
+        marked = [row for row in result["ranking"] if row[f"best_for_{cost}"]]
+        assert [(x["student"][-1], x["losses"]) for x in marked] == [(n, "kd=1") for n in best]
+    assert "size and latency" in terminal.sweep(result)
 
 
 def test_names_stay_text_in_spreadsheets():

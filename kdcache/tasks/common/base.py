@@ -82,6 +82,7 @@ class Task(ABC):
 
     model_kind: ClassVar[ModelKind] = "classifier"
     output_name: ClassVar[str] = "logits"
+    output_meaning: ClassVar[str] = "(batch, classes), before the softmax"
     layout: ClassVar[Layout] = Layout(kind="vector")  # of the logits
     activation: ClassVar[Literal["softmax", "sigmoid"] | None] = "softmax"
     heads: ClassVar[tuple[Head, ...]] = ("teacher", "probe", "subset", "zero-shot")
@@ -248,6 +249,14 @@ class Task(ABC):
     ) -> Callable[[Tensor], dict[str, Tensor]]:
         """From inputs to the named outputs of an exported model."""
         return lambda inputs: {self.output_name: predict(inputs)}
+
+    def exported_meanings(self) -> dict[str, str]:
+        """Each output of an ONNX export, in order, and what it holds."""
+        return {self.output_name: self.output_meaning}
+
+    def imported(self, outputs: Mapping[str, Tensor]) -> Any:
+        """From an export's outputs to what `predictor` gives."""
+        return outputs[self.output_name]
 
     def hand_over(self, prepared: Prepared) -> None:  # noqa: B027
         """Make a run's module fit to be called by the user."""
