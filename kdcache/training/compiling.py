@@ -21,6 +21,15 @@ def _untapped_parts(module: nn.Module, tapped: set[nn.Module]) -> Iterator[nn.Mo
             yield from _untapped_parts(child, tapped)
 
 
+def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*inputs: Any, **keywords: Any) -> Any:
+        return forward(*inputs, **keywords)
+
+    # Code of its own: torch would take the shapes of parts that share theirs for changing ones.
+    call.__code__ = call.__code__.replace(co_name=f"call_{id(forward)}")
+    return torch.compile(call)
+
+
 class Compiled:
     def __init__(self, objective: Objective) -> None:
         student = objective.student
@@ -28,7 +37,7 @@ class Compiled:
         watched = (student.get_submodule(x.path or "") for x in objective.layers if x.is_attention)
         tapped |= {part for block in watched for part in block.modules()}
         self._forwards: dict[nn.Module, Callable[..., Any]] = {
-            part: torch.compile(part.forward)
+            part: _compiled(part.forward)
             for part in _untapped_parts(student, tapped)
             if list(part.children()) and "forward" not in vars(part)
         }
@@ -39,9 +48,7 @@ class Compiled:
         for part, forward in self._forwards.items():
             part.forward = forward
         try:
-            # Parts of one class share their code, and each needs its own compilation.
-            with torch._dynamo.config.patch(recompile_limit=8 + 2 * len(self._forwards)):
-                yield
+            yield
         except torch._dynamo.exc.TorchDynamoException as error:
             raise KdcacheError(
                 f"torch.compile failed ({reason(error)}). Drop --compile."

@@ -80,7 +80,7 @@ def fit(job: Job, out: Path, placement: Placement, world: World) -> FitResult:
                 validate = Validation(task, scored, job.validation_classes, placement, world).of(
                     network
                 )
-            stepper = Stepper(objective, module, spec, placed_for(spec, placement), spec.compile)
+            stepper = Stepper(objective, module, spec, placed_for(spec, placement))
             loop = Loop(stepper, stream.reading(objective.arrays), validate, weights, run, world)
             world.barrier()
             epochs = loop.fit()

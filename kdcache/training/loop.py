@@ -86,7 +86,11 @@ class Loop:
                 ends_group = position.step == first + group - 1
                 seed_step(device, spec.seed, epoch, position.step, self.world.rank)
                 self._norms.average(epoch * steps + position.step)
-                self._tally.add(self.stepper.backward(batch, 1 / group, ends_group), len(batch))
+                is_usual = (
+                    spec.compile and len(batch) == spec.batch_size and self._norms.have_settled
+                )
+                terms = self.stepper.backward(batch, 1 / group, ends_group, is_usual)
+                self._tally.add(terms, len(batch))
                 position.step += 1
                 position.samples += len(batch)
                 if device.type == "cpu" or position.step % _STEPS_BETWEEN_CHECKS == 0:

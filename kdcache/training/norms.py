@@ -20,6 +20,10 @@ class NewNorms:
         """Of real batches alone, the later counting for more, until its own momentum takes over."""
         self._raise_to(3 / (batches_seen + 3))
 
+    @property
+    def have_settled(self) -> bool:
+        return all(part.momentum == own for part, own in self._momenta.items())
+
     def restore(self) -> None:
         self._raise_to(0)
 

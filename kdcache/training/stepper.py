@@ -22,22 +22,23 @@ class Stepper:
         module: nn.Module,
         spec: RunSpec,
         placement: Placement,
-        compiles: bool = False,
     ) -> None:
         """`module` is the objective, or the wrapper that shares its gradients among ranks."""
         self.objective, self.spec, self.placement, self._module = objective, spec, placement, module
         self.optimizers = make_optimizers(objective, spec)
-        self._compiled = Compiled(objective) if compiles else None
+        self._compiled = Compiled(objective) if spec.compile else None
         self.scaler = torch.GradScaler(
             placement.device.type, enabled=placement.dtype == torch.float16
         )
 
-    def backward(self, batch: Batch, weight: float = 1.0, synchronise: bool = True) -> Tensor:
-        """Returns each term's value."""
+    def backward(
+        self, batch: Batch, weight: float = 1.0, synchronise: bool = True, is_usual: bool = False
+    ) -> Tensor:
+        """Returns each term's value. Only usual steps are compiled, as each other would be anew."""
         module = self._module
         waits = isinstance(module, DistributedDataParallel) and not synchronise
         with module.no_sync() if waits else nullcontext():  # type: ignore[operator]
-            compiled = self._compiled.swapped_in() if self._compiled else nullcontext()
+            compiled = self._compiled.swapped_in() if self._compiled and is_usual else nullcontext()
             with self.placement.autocast(), compiled:
                 loss, terms = module(batch)
             self.scaler.scale(loss if weight == 1 else loss * weight).backward()

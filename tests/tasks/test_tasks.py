@@ -9,6 +9,7 @@ import kdcache
 from kdcache import KdcacheError
 from kdcache.inputs.batch import Batch
 from kdcache.tasks import get_task
+from kdcache.tasks.common.base import Outputs, Targets
 from tests import zoo
 from tests.support import ZOO, build, make_images, make_stripes
 
@@ -387,3 +388,19 @@ def test_100000_classes_work_with_top_k(tmp_path):
         len(kdcache.distill(tmp_path / "cache", "convnet-1", tmp_path / "run", epochs=1)["losses"])
         == 2
     )
+
+
+def test_a_few_masks_weigh_no_more_than_their_share_of_the_batch():
+    masks, logits = torch.full((4, 2, 2), 255), torch.zeros(4, 3, 2, 2)
+    masks[0] = 1
+    batch = Batch(logits, torch.zeros(4), torch.arange(4), masks=masks)
+    loss = get_task("segmentation").label_loss(None, Targets(np.zeros(4), None))
+    assert loss(Outputs(logits, logits), batch) == pytest.approx(np.log(3) / 4)
+
+
+def test_a_probe_names_a_rare_class_where_it_is_fairly_likely():
+    """Of the patches that look alike, the rare class covers a quarter."""
+    shares = torch.tensor([[1.0, 0]] * 99 + [[0.75, 0.25]])
+    loss = get_task("segmentation").probe_loss(shares, 2)
+    common, rare = (loss(torch.tensor([x]), shares[-1:]) for x in ([1.0, 0], [0, 1.0]))
+    assert rare < common
