@@ -184,7 +184,7 @@ class BuildOptions(JobOptions, TeacherOptions):
     logits: str | None = option(
         None,
         "fp32, fp16 (default), int8, topK such as top32, or none. For language models: "
-        "sampleK (default: sample48) or topK.",
+        "sampleK (default: sample52) or topK.",
     )
     feature_encoding: Literal["fp32", "fp16", "int8"] | None = option(
         None, "Default: int8 for maps, fp16 for the other forms."

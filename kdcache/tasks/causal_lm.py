@@ -94,9 +94,9 @@ class CausalLm(TextTask):
     # The teacher's targets
 
     def logits_encoding(self, chosen: str | None) -> str:
-        found = re.fullmatch(r"(sample|top)([1-9]\d*)", chosen or "sample48")
+        found = re.fullmatch(r"(sample|top)([1-9]\d*)", chosen or "sample52")
         if not found or int(found[2]) > _MOST_ENTRIES:
-            choices = ["sampleK (such as sample48)", f"topK, with K up to {_MOST_ENTRIES}", "none"]
+            choices = ["sampleK (such as sample52)", f"topK, with K up to {_MOST_ENTRIES}", "none"]
             raise unknown(f"--logits for {self.name}", str(chosen), choices)
         return f"{found[1]}{found[2]}-entries"
 

@@ -45,6 +45,7 @@ class Segmentation(Task):
     recipe = "dense"
     metric = "miou"
     temperature = 1.0
+    layer_strength = 0.1  # dense logits teach each place already, and these would crowd them out
     batch_size = 16
     labels = "masks"
     labels_are_placed = True

@@ -11,6 +11,7 @@ from kdcache.tasks.common.base import Network
 from kdcache.training.optimizers import cheap_matrices
 
 _RATE_PER_WEIGHT = 0.01  # AdamW's step on trained weights, as a share of their size
+_MOST_FOR_TRAINED = 3e-3  # however large the weights, a higher rate unlearns them
 _USUAL_DECAY, _MOST_DECAY = 0.05, 0.7
 _SHRINKAGE = 0.35  # rate x decay x the root of the steps
 
@@ -28,7 +29,8 @@ def first_rate(model: Model, optimizer: str) -> float:
         rate = 6e-3 if builtins.is_builtin(model.name) else 3e-3
     if any(isinstance(part, nn.LayerNorm) for part in model.module.modules()):
         rate /= 3
-    return float(f"{rate * (2 if optimizer == 'muon' else 1):.2g}")
+    rate *= 2 if optimizer == "muon" else 1
+    return float(f"{min(rate, _MOST_FOR_TRAINED) if model.pretrained else rate:.2g}")
 
 
 def _weight_size(module: nn.Module) -> float:

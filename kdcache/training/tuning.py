@@ -155,7 +155,8 @@ class _Track:
                     sizes = np.mean(
                         [gradient_sizes(objective, b, self.placement) for b in measured], 0
                     )
-                    weights = balanced_weights(terms, np.mean(self.world.gather(sizes), 0), weights)
+                    sizes = np.mean(self.world.gather(sizes), 0)
+                    weights = balanced_weights(terms, sizes, weights, objective.task.layer_strength)
                     objective.weights.copy_(torch.tensor(weights))
                 if step < steps:
                     self._step(stepper, batches, self.spec.lr * min(1, (step + 1) / steps) / 2)

@@ -42,8 +42,13 @@ def gradient_sizes(objective: Objective, batch: Batch, placement: Placement) -> 
     return sizes
 
 
-def balanced_weights(terms: Sequence[Term], sizes: Array, earlier: Sequence[float]) -> list[float]:
-    """Gradients then stand to each other as the shares do. Without both, `earlier` stands."""
+def balanced_weights(
+    terms: Sequence[Term], sizes: Array, earlier: Sequence[float], on_layers: float = 1.0
+) -> list[float]:
+    """Gradients then stand to each other as the shares do. Without both, `earlier` stands.
+
+    Losses on layers get the part `on_layers` of that.
+    """
     fixed = _fixed_weights(terms)
     # Of a recipe, the fixed terms have their own shares. Named ones count as one whole together.
     is_recipe = any(term.share != 1 for term in terms)
@@ -52,6 +57,7 @@ def balanced_weights(terms: Sequence[Term], sizes: Array, earlier: Sequence[floa
     for number, (own, reference) in enumerate(sizes.tolist()):
         if 0 < own < np.inf and 0 < reference < np.inf:
             share = terms[number].share * terms[number].loss.strength / whole
+            share *= on_layers if terms[number].loss.is_on_layers else 1
             weights[number] = float(f"{share * reference / own:.3g}")
     return weights
 

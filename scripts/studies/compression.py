@@ -27,13 +27,13 @@ TIMINGS = 15
 
 def exports(name: str, cache: Path, work: Path) -> dict[str, Path]:
     """With no validation data, `export` judges int8 on training views, and never sees the test."""
-    whole, files = work / name, {}
+    whole, files = work / f"{name}-float", {}
     if not (whole / "last.safetensors").exists():
         kdcache.distill(cache, STUDENTS[name], whole, pretrained=True, image_size=96, epochs=4)
     for number, (row, further) in enumerate(ROWS.items()):
         run, files[row] = (
-            work / f"{name}-{number}" if further else whole,
-            work / f"{name}-{number}.onnx",
+            work / f"{name}-row{number}" if further else whole,
+            work / f"{name}-row{number}.onnx",
         )
         if not (run / "last.safetensors").exists():
             kdcache.distill(cache, whole, run, **further)

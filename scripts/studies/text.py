@@ -90,7 +90,7 @@ def language(data: Path, work: Path, size: int | None) -> None:
 
     built = kdcache.build_cache(f"hf:{GPT2}", train, work / "sampled", **task)
     count = sum(int(b.attention_mask.sum()) for b in kdcache.CachedDataset(work / "sampled"))
-    report("sample48", tokens=count, bytes_a_token=built["arrays"]["logits"]["bytes"] / count)
+    report("sample52", tokens=count, bytes_a_token=built["arrays"]["logits"]["bytes"] / count)
     kdcache.train(student, train, work / "alone", **shared, **task)
     score("alone")
     kdcache.distill(work / "sampled", student, work / "default", **shared)
@@ -166,7 +166,7 @@ def angles(data: Path, work: Path, size: int | None) -> None:
 
     exact, top = gradient(-(whole * logs).sum(1).mean()), tokens.top_entries(whole, 128)
     for name, entries, loss in (
-        ("sample48", batch.logits[real], tokens.sparse_kd),
+        ("sample52", batch.logits[real], tokens.sparse_kd),
         ("top32", tokens.top_entries(whole, 32), tokens.sparse_kd),
         ("top128, renormalised", top, renormalised),
     ):

@@ -68,6 +68,7 @@ class Task(ABC):
     lower_is_better: ClassVar[bool] = False
     recipe: ClassVar[str] = "standard"
     temperature: ClassVar[float] = 2.0
+    layer_strength: ClassVar[float] = 1.0  # of their measured weight, what losses on layers get
     batch_size: ClassVar[int | None] = None  # where the input's usual one would be too large
     extras: ClassVar[Mapping[str, str]] = {}  # the extra that installs each module that scores need
 
