@@ -53,6 +53,10 @@ class RunSpec(DistillOptions, TrainOptions):
         return RunSpec.model_validate({k: v for k, v in body.items() if k in RunSpec.model_fields})
 
     @property
+    def starts_trained(self) -> bool:
+        return bool(self.pretrained or self.weights or self.student_layers)
+
+    @property
     def as_options(self) -> dict[str, Any]:
         """What a resumed run takes for the options that are left out. Stored text runs no code."""
         settled = self.model_dump(exclude=_FREE | {"lr"}, mode="json")

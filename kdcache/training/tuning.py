@@ -21,7 +21,7 @@ from kdcache.training.objective import Objective
 from kdcache.training.optimizers import learning_rate
 from kdcache.training.spec import Race, RunSpec
 from kdcache.training.stepper import Stepper, seed_step, undone
-from kdcache.training.weighting import balanced_weights, gradient_sizes
+from kdcache.training.weighting import balanced_weights, gradient_sizes, tempered
 from kdcache.training.world import World
 
 BUDGET = 0.2  # of the run's steps
@@ -146,7 +146,8 @@ class _Track:
         objective, terms = self.objective, self.objective.terms
         if len(terms) == 1:
             return [replace(terms[0], weight=1.0)]
-        weights = [0.0] * len(terms)
+        weights, samples = [0.0] * len(terms), int(stream.included.sum())
+        weakened = [tempered(x, objective.task, samples, self.spec.starts_trained) for x in terms]
         with undone(objective), closing(self._batches(stream)) as batches:
             stepper = Stepper(objective, objective, self.spec, self.placement)
             for step in range(steps + 1):
@@ -156,7 +157,7 @@ class _Track:
                         [gradient_sizes(objective, b, self.placement) for b in measured], 0
                     )
                     sizes = np.mean(self.world.gather(sizes), 0)
-                    weights = balanced_weights(terms, sizes, weights, objective.task.layer_strength)
+                    weights = balanced_weights(weakened, sizes, weights)
                     objective.weights.copy_(torch.tensor(weights))
                 if step < steps:
                     self._step(stepper, batches, self.spec.lr * min(1, (step + 1) / steps) / 2)

@@ -1,6 +1,7 @@
 """Weights that give each loss its share of the student's gradient."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,8 +11,10 @@ from kdcache.inputs.batch import Batch
 from kdcache.losses.catalogue import Term
 from kdcache.models.placement import Placement
 from kdcache.store.arrays import Array
+from kdcache.tasks.common.base import Task
 from kdcache.training.objective import Objective
 
+_VECTORS_TO_LEARN_FROM = 2000  # a new model learns fewer by heart, at the cost of its other losses
 _HALF_SCALE = 256.0  # keeps small gradients from vanishing in fp16
 
 
@@ -42,13 +45,16 @@ def gradient_sizes(objective: Objective, batch: Batch, placement: Placement) -> 
     return sizes
 
 
-def balanced_weights(
-    terms: Sequence[Term], sizes: Array, earlier: Sequence[float], on_layers: float = 1.0
-) -> list[float]:
-    """Gradients then stand to each other as the shares do. Without both, `earlier` stands.
+def tempered(term: Term, task: Task, samples: int, is_trained: bool) -> Term:
+    """A loss on layers, weakened where at full strength it would cost more than it teaches."""
+    strength = term.loss.strength * (task.layer_strength if term.loss.is_on_layers else 1)
+    if term.loss.takes[0] == "pooled" and not is_trained:
+        strength *= min(samples / _VECTORS_TO_LEARN_FROM, 1)
+    return replace(term, loss=replace(term.loss, strength=strength))
 
-    Losses on layers get the part `on_layers` of that.
-    """
+
+def balanced_weights(terms: Sequence[Term], sizes: Array, earlier: Sequence[float]) -> list[float]:
+    """Gradients then stand to each other as the shares do. Without both, `earlier` stands."""
     fixed = _fixed_weights(terms)
     # Of a recipe, the fixed terms have their own shares. Named ones count as one whole together.
     is_recipe = any(term.share != 1 for term in terms)
@@ -57,7 +63,6 @@ def balanced_weights(
     for number, (own, reference) in enumerate(sizes.tolist()):
         if 0 < own < np.inf and 0 < reference < np.inf:
             share = terms[number].share * terms[number].loss.strength / whole
-            share *= on_layers if terms[number].loss.is_on_layers else 1
             weights[number] = float(f"{share * reference / own:.3g}")
     return weights
 

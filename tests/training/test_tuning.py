@@ -10,8 +10,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import kdcache
 from kdcache import KdcacheError
+from kdcache.losses.catalogue import parse_term
+from kdcache.models.model import Architecture, Model
+from kdcache.tasks import get_task
 from kdcache.training import tuning, weighting
+from kdcache.training.defaults import first_rate
 from kdcache.training.optimizers import Muon
+from kdcache.training.weighting import tempered
 from tests import zoo
 from tests.support import STUDENT, build, make_images
 
@@ -248,3 +253,29 @@ def flat(student, teacher):
 def test_a_loss_that_cannot_move_is_an_error(cache, tmp_path, loss, message):
     with pytest.raises(KdcacheError, match=message):
         kdcache.distill(cache, STUDENT, tmp_path / "run", loss=loss, **SHORT)
+
+
+@pytest.mark.parametrize(
+    ("loss", "task", "samples", "is_trained", "strength"),
+    [
+        ("embedding", "classification", 5000, False, 1),
+        ("embedding", "classification", 250, False, 0.125),
+        ("embedding", "classification", 250, True, 1),
+        ("fitnet", "classification", 250, False, 1),
+        ("at", "segmentation", 5000, False, 0.1),
+        ("dist", "segmentation", 250, False, 1),
+    ],
+)
+def test_losses_on_layers_are_weakened_where_they_would_harm(
+    loss, task, samples, is_trained, strength
+):
+    term = tempered(parse_term(loss), get_task(task), samples, is_trained)
+    assert term.loss.strength == strength
+
+
+def test_large_trained_weights_do_not_raise_the_rate_without_bound():
+    layer = torch.nn.Linear(8, 8)
+    model = Model(layer, Architecture(name="own"), pretrained=True)
+    for size, rate in ((0.05, 1e-3), (5, 3e-3)):
+        torch.nn.init.constant_(layer.weight, size)
+        assert first_rate(model, "muon") == rate
