@@ -20,6 +20,7 @@ Size = tuple[Side, Side]  # height, width
 Location = str | os.PathLike[str]
 Head = Literal["teacher", "probe", "subset", "zero-shot"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Speedup = Literal["bf16", "late-bf16", "fold", "compile"]
 PresetName = Literal["none", "shift", "shift-flip", "crop", "imagenet", "strong"]
 ModelKind = Literal[
     "classifier", "segmenter", "detector", "text classifier", "text encoder", "language model"
@@ -107,6 +108,8 @@ class Views(Spec):
     augment: str
     canvas: Canvas
     renderer: int
+    # If set, each canvas passes through a JPEG of at most this size, and the cache holds that.
+    jpeg_bytes: int | None = Field(None, ge=1)
 
     @property
     def channels(self) -> Literal[1, 3]:
@@ -162,6 +165,7 @@ class Witness(Spec):
     samples: tuple[int, int]  # the sample and its mix partner
     parameters: tuple[float, ...]
     values: str  # base64
+    digest: str | None = None  # of the whole decoded samples, where they must match exactly
 
 
 class Layout(Spec):

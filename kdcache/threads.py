@@ -36,6 +36,18 @@ def map_in_threads(
             yield running.popleft().result()
 
 
+def share_out(work: Callable[[int], None], count: int, threaded: bool = True) -> None:
+    """Call `work` with each number below `count`. A thread takes a whole share of them at once."""
+    shares = min(core_count(), count)
+
+    def run(share: int) -> None:
+        for number in range(count * share // shares, count * (share + 1) // shares):
+            work(number)
+
+    for _ in map_in_threads(run, range(shares), threaded and shares > 1):
+        pass
+
+
 def prefetch(items: Iterable[T], depth: int) -> Generator[T, None, None]:
     """Iterate in a background thread, with at most `depth` items made or being made ahead."""
     ready: queue.SimpleQueue[tuple[T] | BaseException | None] = queue.SimpleQueue()

@@ -30,6 +30,15 @@ def make_images(folder, count=90, seed=0, size=(20, 24), labelled=True):
     return folder
 
 
+def make_photos(folder, count=6, suffix=".jpg", size=(200, 240), seed=0, mode="RGB"):
+    rng = np.random.default_rng(seed)
+    folder.mkdir(exist_ok=True)
+    for number in range(count):
+        noise = rng.integers(0, 256, (*size, 3), np.uint8)
+        Image.fromarray(noise).convert(mode).save(folder / f"{seed}-{number}{suffix}")
+    return folder
+
+
 def make_stripes(folder, count=120, seed=0, labelled=True):
     """Faint stripes at three angles, in any colour, under noise: no colour or mean tells the class,
     so an untrained model scores at chance."""

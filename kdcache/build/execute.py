@@ -11,15 +11,19 @@ from kdcache.build.panel import Panel
 from kdcache.build.plan import Plan
 from kdcache.build.request import Request
 from kdcache.build.rows import RowMaker, Rows
+from kdcache.build.scoring import later_column_bytes
 from kdcache.build.sink import Sink, bytes_in_flight
 from kdcache.build.trial import Trial
-from kdcache.build.work import merge_journals
+from kdcache.build.work import merge_journals, teacher_rows
 from kdcache.errors import DamagedCacheError, KdcacheError
+from kdcache.inputs.kinds import get_input
 from kdcache.progress import format_bytes, format_seconds, progress, say
 from kdcache.results import Forecast
 from kdcache.store.reader import Reader
+from kdcache.store.spec import CacheSpec
 from kdcache.store.writer import publish
 from kdcache.stream.cache import Cache
+from kdcache.stream.scanned import Scanned
 from kdcache.training.world import World
 
 _SAMPLES_TO_JUDGE = 256
@@ -39,7 +43,9 @@ def teacher_batch_size(request: Request, panel: Panel, plan: Plan) -> int:
     return request.options.batch_size or max(2, min(usual, fitting))
 
 
-def execute(request: Request, panel: Panel, plan: Plan, world: World) -> Executed | Forecast:
+def execute(
+    request: Request, panel: Panel, plan: Plan, world: World, validation: Scanned | None
+) -> Executed | Forecast:
     """Nothing is written until the first batches have shown the size and the teacher's sanity."""
     files, manifest, started = request.files, plan.manifest, time.perf_counter()
     judges = world.is_lead and manifest.ready is None and audit.is_checked(manifest.spec)
@@ -49,11 +55,14 @@ def execute(request: Request, panel: Panel, plan: Plan, world: World) -> Execute
     with closing(maker.rows(own_work)) as rows:
         trial = Trial(rows, plan, request.source)
         trial.measure()
-        forecast = _forecast(request, trial, plan, maker, world.size) if world.is_lead else None
+        forecast = None
+        if world.is_lead:
+            columns_bytes = later_column_bytes(panel, validation)
+            forecast = _forecast(request, trial, plan, columns_bytes, world.size)
         if request.options.dry_run:
             return world.from_lead(forecast)
         if forecast:
-            _check_room(forecast, manifest.spec.max_bytes)
+            _check_room(forecast, manifest.spec)
             audit.check(panel.task, manifest.spec, trial.evidence(maker.is_judging))
             _check_new_labels(request, panel, plan)
             columns = {
@@ -63,7 +72,8 @@ def execute(request: Request, panel: Panel, plan: Plan, world: World) -> Execute
             merge_journals(files, plan.work)
         world.barrier()
         sink = Sink(files, plan, request.source, (item.commit for item in own_work))
-        with progress("Running the teacher", maker.teacher_rows(own_work), "rows") as advance:
+        total = teacher_rows(manifest, plan.table, own_work)
+        with progress("Running the teacher", total, "rows") as advance:
             computed = sink.write(_counted(chain(trial.emptied(), rows), advance))
     return Executed(plan, sum(world.gather(computed)), time.perf_counter() - started)
 
@@ -74,10 +84,12 @@ def _counted(stream: Iterable[Rows], advance: Callable[[int], None]) -> Iterator
         yield rows
 
 
-def _forecast(request: Request, trial: Trial, plan: Plan, maker: RowMaker, ranks: int) -> Forecast:
+def _forecast(request: Request, trial: Trial, plan: Plan, later: int, ranks: int) -> Forecast:
+    """`later` are the bytes of the columns that the end of the build adds."""
     manifest = plan.manifest
     by_array, total, to_write = trial.expected_bytes()
-    rows, rate = maker.teacher_rows(plan.work), trial.rows_per_second()
+    total, to_write = total + later, to_write + later * (manifest.ready is None)
+    rows, rate = teacher_rows(manifest, plan.table, plan.work), trial.rows_per_second()
     return {
         "dry_run": True,
         "samples": manifest.data.samples,
@@ -96,7 +108,7 @@ def _forecast(request: Request, trial: Trial, plan: Plan, maker: RowMaker, ranks
     }
 
 
-def _check_room(forecast: Forecast, most: int | None) -> None:
+def _check_room(forecast: Forecast, spec: CacheSpec) -> None:
     size, free, needed = forecast["bytes"], forecast["free_bytes"], forecast["bytes_to_write"]
     if not forecast["rows_to_compute"]:
         return
@@ -104,15 +116,18 @@ def _check_room(forecast: Forecast, most: int | None) -> None:
         f"Expected size: {format_bytes(size)}. {forecast['rows_to_compute']:,} rows to compute, in "
         f"about {format_seconds(forecast['seconds'])}."
     )
+    most, smaller = spec.max_bytes, _SMALLER
+    if get_input(spec.input).viewer(spec.preprocessing, spec.views).packing:
+        smaller += " A new cache can also leave out its images, with --no-embed-images."
     if most is not None and size > most:
         raise KdcacheError(
             f"The cache would take {format_bytes(size)}, over --max-bytes {format_bytes(most)}. "
-            f"{_SMALLER}"
+            f"{smaller}"
         )
     if free is not None and needed > free:
         raise KdcacheError(
             f"The cache needs {format_bytes(needed)} more, and the disk has {format_bytes(free)} "
-            f"free. {_SMALLER}"
+            f"free. {smaller}"
         )
 
 

@@ -16,7 +16,7 @@ from kdcache.config import TeacherOptions, by_option
 from kdcache.errors import KdcacheError
 from kdcache.inputs.scan import Samples
 from kdcache.models.placement import Placement
-from kdcache.specs import Place, is_there
+from kdcache.specs import Place, Speedup, is_there
 from kdcache.store.manifest import LOGITS
 from kdcache.store.spec import CacheSpec, TeacherSpec
 from kdcache.tasks.common.base import Task
@@ -149,14 +149,30 @@ class Panel:
         orders = (own.logits and own.logits.order for own in self.spec.teachers)
         return [to_device(torch.tensor(order), self.device) if order else None for order in orders]
 
-    def run_one(self, number: int, inputs: Tensor, names: Collection[str]) -> dict[str, Tensor]:
-        """One teacher's part of the named arrays, with its logits as the cache orders them."""
+    def _asked_of(self, number: int, names: Collection[str]) -> tuple[list[Feature], str | None]:
+        """One teacher's features among the named arrays, and the output that holds its logits."""
         teacher, logits = self.teachers[number], self.spec.teachers[number].logits
         own = [name for name in names if name != LOGITS and owner(self.teachers, name) is teacher]
         features = [teacher.feature(name) for name in own]
         if LOGITS not in names or logits is None:
-            return teacher.run(inputs, features, None) if features else {}
-        outputs = teacher.run(inputs, features, logits.output or next(iter(teacher.candidates)))
+            return features, None
+        return features, logits.output or next(iter(teacher.candidates))
+
+    def sped_up(self, ways: Sequence[Speedup], names: Collection[str], batch: int) -> "Panel":
+        """For the named arrays, in batches that mostly have `batch` rows."""
+        teachers = [
+            teacher.sped_up(ways, *self._asked_of(number, names), batch)
+            for number, teacher in enumerate(self.teachers)
+        ]
+        return Panel(teachers, self.spec)
+
+    def run_one(self, number: int, inputs: Tensor, names: Collection[str]) -> dict[str, Tensor]:
+        """One teacher's part of the named arrays, with its logits as the cache orders them."""
+        teacher, logits = self.teachers[number], self.spec.teachers[number].logits
+        features, output = self._asked_of(number, names)
+        outputs = teacher.run(inputs, features, output) if features or output else {}
+        if output is None or logits is None:
+            return outputs
         values, order = as_logits(outputs[LOGITS], logits.gives, self.task), self._orders[number]
         with teacher.placement.autocast():
             values = self.task.stored_logits(teacher.prepared, inputs, values, self.spec.logits)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kdcache.build import embedding
 from kdcache.build.panel import Panel
 from kdcache.build.request import Request, mismatch
 from kdcache.build.teacher import Feature
@@ -77,8 +78,9 @@ def make_plan(
     witnessed = live[np.argsort(table.slots[live])[:_WITNESSES]]
     annotations = np.zeros(len(table.keys), np.int64)
     kept = (previous.ready or previous.planned).arrays if previous else {}
-    embeds = spec.embed_images or request.source.is_always_embedded
-    if spec.head == "probe" or embeds or viewer.plane in kept:
+    is_asked = spec.embed_images or request.source.is_always_embedded
+    embeds = is_asked or viewer.packing or viewer.plane in kept
+    if spec.head == "probe" or embeds:
         annotations[live] = request.source.annotation_hashes(
             [table.keys[sample] for sample in live]
         )
@@ -97,9 +99,8 @@ def make_plan(
             else None
         )
         wanted[feature.name] = _feature(feature, asked, kept.get(feature.name), block_size)
-    if embeds or viewer.plane in kept:
-        for name, values in decoder.decode(live[:1]).items():
-            wanted[name] = _embedded(name, values, kept.get(name), block_size)
+    if embeds:
+        wanted |= embedding.plan_arrays(decoder.decode(live[:1]), viewer, kept, block_size)
     identity = repr(
         ([own.weights for own in spec.teachers], spec.preprocessing, spec.views, spec.seed)
     )
@@ -209,16 +210,6 @@ def _feature(
         depth=layer.depth,
         layout=layer.layout,
     )
-
-
-def _embedded(name: str, values: Array, stored: ArraySpec | None, block_size: int) -> ArraySpec:
-    """Annotations can outgrow their rows, and then move to a new path."""
-    shape = values.shape[1:]
-    if stored and stored.shape == shape:
-        return stored
-    parts = {"values": Part(dtype=values.dtype.name, shape=shape)}
-    name = f"{name}-{shape[0]}" if stored else name
-    return ArraySpec.plan(name, "raw", parts, block_size, shape=shape, per_view=False)
 
 
 def _merged(

@@ -12,6 +12,7 @@ from torch import Tensor
 from kdcache.build import audit, outputs
 from kdcache.build import classes as naming
 from kdcache.build.classes import Names
+from kdcache.build.embedding import choose_views
 from kdcache.build.panel import Panel, load, owner, weights_place
 from kdcache.build.request import Request
 from kdcache.build.sameness import check_same_logits, check_same_teachers
@@ -103,9 +104,7 @@ def resolve(
             )
             for n, teacher in enumerate(teachers)
         ],
-        views=previous.spec.views
-        if previous
-        else task.input.views(augment, preprocessings, samples),
+        views=choose_views(request, augment, preprocessings, placement.device),
         reading=request.source.settled(),
         classes=classes,
         label_map=label_map,

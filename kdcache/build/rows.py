@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from kdcache import losses
+from kdcache.build.embedding import as_stored
 from kdcache.build.panel import Panel
 from kdcache.build.plan import Plan
 from kdcache.build.request import Request
-from kdcache.build.work import BlockWork
+from kdcache.build.work import BlockWork, from_teacher
 from kdcache.errors import KdcacheError
 from kdcache.inputs.base import Planes
 from kdcache.inputs.batch import Batch
@@ -108,18 +109,6 @@ class RowMaker:
     def is_judging(self) -> bool:
         return len(self._judged) < self._to_judge
 
-    def teacher_rows(self, work: Sequence[BlockWork]) -> int:
-        """At most how many rows the teacher must run on."""
-        return sum(
-            int((self._samples[item.block] != EMPTY_SLOT).sum())
-            for item in work
-            for names in item.missing.values()
-            if self._from_teacher(names)
-        )
-
-    def _from_teacher(self, names: list[str]) -> list[str]:
-        return [name for name in names if name != VIEWS and self._arrays[name].per_view]
-
     def rows(self, work: Sequence[BlockWork]) -> Generator[Rows, None, None]:
         with closing(prefetch(self._inputs(work), _BATCHES_AHEAD)) as inputs:
             for item in inputs:
@@ -172,9 +161,10 @@ class RowMaker:
             parameters = stored["values"][live]
         if embedded := [name for name in names if not self._arrays[name].per_view]:
             for start in range(0, len(live), self._batch_size):
-                planes = pool.get(positions := live[start : start + self._batch_size])
+                positions = live[start : start + self._batch_size]
+                planes = as_stored(pool.get(positions), self._viewers[0])
                 yield _Input(rows(positions, {name: planes[name] for name in embedded}))
-        if wanted := self._from_teacher(names):
+        if wanted := from_teacher(self._plan.manifest, names):
             partners = live + self._viewers[0].mixing(parameters)[0]
             usable = np.flatnonzero(samples[partners] != EMPTY_SLOT)
             batches = -(-len(usable) // self._batch_size)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kdcache.build.heads import Head
 from kdcache.build.panel import Panel
+from kdcache.build.probe import FOLDS, UNSEEN
 from kdcache.inputs.batch import Batch
 from kdcache.models.placement import laid_out
 from kdcache.progress import progress
@@ -19,6 +20,24 @@ from kdcache.stream.scanned import Scanned
 from kdcache.tasks.common.base import Network
 
 ANSWERS, EMBEDDINGS = SCORED_COLUMNS = ("validation", "validation-embeddings")
+_FLOAT_BYTES, _ANSWER_BYTES = 3.7, 9  # compressed
+
+
+def keeps_embeddings(panel: Panel) -> bool:
+    """Where a head's inputs are small enough to keep, a new fit is scored without the teacher."""
+    task = panel.task
+    return panel.spec.has_fitted_head and task.probe_form == "pooled" and task.scored == "logits"
+
+
+def later_column_bytes(panel: Panel, validation: Scanned | None) -> int:
+    """About what the validation data and a probe's weights will add, with their backups."""
+    spec, count = panel.spec, len(validation.samples) if validation else 0
+    width = sum(panel.feature(own.probed).layer.channels for own in spec.teachers if own.probed)
+    floats = count * width * keeps_embeddings(panel)
+    if spec.head == "probe":
+        mixes = panel.task.input.viewer(spec.preprocessing, spec.views).mix_group > 1
+        floats += (len(UNSEEN) if mixes else FOLDS) * (width + 1) * len(spec.classes)
+    return round(2 * (floats * _FLOAT_BYTES + count * _ANSWER_BYTES))
 
 
 def score_teacher(
@@ -41,8 +60,7 @@ def score_teacher(
     if is_same_head and before.get("listing") == record["listing"]:
         return dict(before) | record, {}
     kept: dict[str, Array] = {}
-    if head and task.probe_form == "pooled" and task.scored == "logits":
-        # Its inputs are small enough to keep, so that a new fit needs no teacher.
+    if head and keeps_embeddings(panel):
         if EMBEDDINGS not in columns or before.get("content") != record["content"]:
             found = (
                 _run(panel, inputs, head.arrays) for inputs, _ in _batches(panel, data, batch_size)

@@ -1,24 +1,26 @@
 """One teacher, loaded and ready to give its layers for a batch."""
 
+import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, get_args
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kdcache.errors import KdcacheError, reason, unknown
 from kdcache.inputs.base import Prepared
 from kdcache.losses.catalogue import LOSSES, Share
 from kdcache.losses.forms import reduce
 from kdcache.models.placement import Placement, borrowed, is_out_of_memory, laid_out, place, widen
+from kdcache.models.shortcut import Shortcut
 from kdcache.models.stages import find_stages
 from kdcache.models.taps import Layer, first_tensor, run_tapped
 from kdcache.models.weights import fingerprint
 from kdcache.padding import by_length, mask_of, trimmed, widened
-from kdcache.specs import Form
+from kdcache.specs import Form, Speedup
 from kdcache.store.manifest import LOGITS
 from kdcache.tasks.common.base import Task
 
@@ -91,6 +93,25 @@ class Teacher:
         call = partial(task.call, self.model.module)
         self.layout = place(self.model.module, call, trimmed(self.example))
         self._largest_batch = 1 << 30
+        self._shortcut: Shortcut | None = None
+
+    @property
+    def has_batch_norm(self) -> bool:
+        return any(isinstance(part, nn.BatchNorm2d) for part in self.model.module.modules())
+
+    def sped_up(
+        self, ways: Sequence[Speedup], features: Sequence[Feature], output: str | None, batch: int
+    ) -> "Teacher":
+        """A twin that gives these outputs faster."""
+        twin = copy.copy(self)
+        twin._shortcut = Shortcut.of(
+            self.layers,
+            ways,
+            self._tapped(features, output),
+            lambda: self.run(self.example, features, output, exact=True),
+            batch,
+        )
+        return twin
 
     def call(self, inputs: Tensor) -> Any:
         return self.task.call(self.model.module, laid_out(trimmed(inputs), self.layout))
@@ -178,11 +199,20 @@ class Teacher:
                     ) from None
                 self._largest_batch = size // 2
 
+    def _tapped(self, features: Sequence[Feature], output: str | None) -> list[Layer]:
+        layers = (*(f.tapped for f in features), self._compact[output] if output else None)
+        return [*{layer.name: layer for layer in layers if layer}.values()]
+
+    def _way(self, tapped: Sequence[Layer], rows: int, exact: bool) -> AbstractContextManager[Any]:
+        if self._shortcut and not exact and self._shortcut.serves(tapped):
+            return self._shortcut.taken(rows)
+        return (Placement(self.placement.device) if exact else self.placement).autocast()
+
     def _run(
         self, inputs: Tensor, features: Sequence[Feature], output: str | None, exact: bool
     ) -> dict[str, Tensor]:
         compact = self._compact[output] if output else None
-        tapped = {layer.name: layer for layer in (*(f.tapped for f in features), compact) if layer}
+        tapped = self._tapped(features, output)
         outputs, mask = {}, mask_of(trimmed(inputs))
 
         def keep(layer: Layer, tensor: Tensor) -> None:
@@ -196,10 +226,8 @@ class Teacher:
                         values if mask is None else widened(values, feature.shape)
                     )
 
-        with (Placement(self.placement.device) if exact else self.placement).autocast():
-            given = run_tapped(
-                self.model.module, lambda: self.call(inputs), [*tapped.values()], keep
-            )
+        with self._way(tapped, len(inputs), exact):
+            given = run_tapped(self.model.module, lambda: self.call(inputs), tapped, keep)
         if output and not compact:
             outputs[LOGITS] = logits = self.task.candidates(given)[output].float()
             if self.task.layout.kind == "sequence":

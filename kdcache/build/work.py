@@ -36,6 +36,22 @@ def is_fitted(manifest: Manifest, name: str) -> bool:
     return name == LOGITS and manifest.spec.has_fitted_head
 
 
+def from_teacher(manifest: Manifest, names: Sequence[str]) -> list[str]:
+    return [name for name in names if name != VIEWS and manifest.planned.arrays[name].per_view]
+
+
+def teacher_rows(manifest: Manifest, table: SampleTable, work: Sequence[BlockWork]) -> int:
+    """At most how many rows the teacher must run on."""
+    by_block = table.samples_by_slot(manifest.block_size).reshape(-1, manifest.block_size)
+    live = (by_block != EMPTY_SLOT).sum(1).tolist()
+    return sum(
+        live[item.block]
+        for item in work
+        for names in item.missing.values()
+        if from_teacher(manifest, names)
+    )
+
+
 def find_work(
     files: Files, manifest: Manifest, table: SampleTable, annotations: Array, is_new: bool
 ) -> list[BlockWork]:
@@ -80,7 +96,8 @@ def _missing(reader: Reader, block: int, holds: str) -> dict[int, list[str]]:
                 units.pop(key, None)
             if names == [VIEWS] == [name]:
                 # Parameters drawn again can differ, so nothing made from the old ones may stay.
-                for stale in [k for k in units if k.endswith(f"/{view}") and ".raw/" not in k]:
+                shared = {unit_key(a, 0) for a in arrays.values() if not a.per_view}
+                for stale in [k for k in units if k.endswith(f"/{view}") and k not in shared]:
                     del units[stale]
         if names := [name for name in names if not is_fitted(manifest, name)]:
             missing[view] = names

@@ -20,6 +20,7 @@ from kdcache.specs import ModelKind, Witness
 P = TypeVar("P", default=Any)  # how a model takes its inputs
 V = TypeVar("V", default=Any)  # how views are made
 Planes = dict[str, Tensor]  # decoded samples, and any annotations of them, by name
+PACKED = "packed"  # the plane that holds the sample in a viewer's `packing`
 Loader = Callable[[Array], Array]  # from sample ids to their decoded content
 
 
@@ -59,6 +60,15 @@ class Viewer(ABC, Generic[P]):
     def can_render(self, other: "Viewer[P]") -> bool:
         """Whether the planes that `other` decodes serve this one too."""
         return True
+
+    @property
+    def packing(self) -> str | None:
+        """The lossy encoding that samples pass through, if any. A cache then holds them in it."""
+        return None
+
+    def unpack(self, rows: Array, parameters: Array | None = None) -> Array:
+        """From a cache's rows of `plane` to what `decode` gave, as far as these views show it."""
+        return rows
 
     @abstractmethod
     def decode(self, source: Source, key: str, content: Content) -> dict[str, Array]:
@@ -217,6 +227,10 @@ class Input(ABC, Generic[P, V]):
 
     @abstractmethod
     def views(self, augment: str, models: Sequence[P], samples: Samples) -> V: ...
+
+    def packed(self, views: V, source: Source, samples: Samples) -> V:
+        """For a new cache that is to hold its samples: with a `packing`, if one suits them."""
+        return views
 
     @abstractmethod
     def viewer(self, preprocessing: P, views: V | None = None) -> Viewer[P]:

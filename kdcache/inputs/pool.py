@@ -10,7 +10,7 @@ import torch
 from kdcache.errors import KdcacheError
 from kdcache.inputs.base import Planes, Viewer
 from kdcache.inputs.source import Array, Source, UnreadableError, are_worth_threads, content_hash
-from kdcache.threads import core_count, map_in_threads
+from kdcache.threads import share_out
 from kdcache.transfer import staging, to_device
 
 
@@ -31,15 +31,12 @@ class Decoder:
         first = self._decode_one(int(samples[0]))
         planes = {name: np.empty((len(samples), *a.shape), a.dtype) for name, a in first.items()}
 
-        def fill(positions: Array) -> None:
-            for position in positions.tolist():
-                decoded = self._decode_one(int(samples[position])) if position else first
-                for name, values in decoded.items():
-                    planes[name][position] = values
+        def fill(position: int) -> None:
+            decoded = self._decode_one(int(samples[position])) if position else first
+            for name, values in decoded.items():
+                planes[name][position] = values
 
-        shares = np.array_split(np.arange(len(samples)), min(core_count(), len(samples)))
-        for _ in map_in_threads(fill, shares, self._threaded):
-            pass
+        share_out(fill, len(samples), self._threaded)
         return planes
 
     def _decode_one(self, sample: int) -> dict[str, Array]:
@@ -54,6 +51,15 @@ class Decoder:
                 f"{self.source.name_of(key)} {error}. Restore it, give the data's new place with "
                 "--data, or run build-cache again to take in the change."
             ) from None
+
+
+def _gpu_room(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else 0
+
+
+def room_for_samples(device: torch.device, budget: int) -> int:
+    """The bytes that a pool with this budget can keep."""
+    return budget + _gpu_room(device)
 
 
 class Pool:
@@ -75,9 +81,7 @@ class Pool:
 
     def reserve(self, example: Mapping[str, Array], first: int = 0) -> None:
         """Set the memory aside. Workers forked after this share it, and fill it for each other."""
-        budget = self._budget
-        if self._device.type == "cuda":
-            budget = torch.cuda.mem_get_info(self._device)[0] // 4
+        budget = _gpu_room(self._device) if self._host else self._budget
         count = len(self.decoder.keys)
         capacity = min(count - first, budget // sum(x[0].nbytes for x in example.values()))
         self._present, self._first = _shared((count,), np.dtype(bool)), first

@@ -70,7 +70,7 @@ def choose_device(name: str | None) -> torch.device:
 def has_fast_bf16(device: torch.device) -> bool:
     """Whether the device computes in bfloat16 itself. Emulated, it is slower than float32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     if device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return False
     # oneDNN also says yes on a CPU with plain AVX-512, where it emulates.

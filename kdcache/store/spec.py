@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from kdcache.reading import LabelKind, Reading
-from kdcache.specs import AnyPreprocessing, Head, Place, Precision, Spec, TextViews, Views
+from kdcache.specs import AnyPreprocessing, Head, Place, Precision, Spec, Speedup, TextViews, Views
 
 NamesFrom = Literal["teacher", "file", "data"]
 
@@ -47,6 +47,7 @@ class CacheSpec(Spec):
     classes: tuple[str, ...]  # the name of each logit
     label_map: tuple[int, ...]  # for each class of the data, its logit; -1 for one to ignore
     val: Place | None = None  # the validation data, if the user named it
+    speedups: tuple[Speedup, ...] = ()  # how the teachers run on a CPU
     # The options of the same names.
     seed: int
     head: Head

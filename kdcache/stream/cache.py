@@ -44,9 +44,15 @@ class Cache:
         return str(self.reader.files)
 
     @property
-    def embedded(self) -> list[str]:
-        """The arrays that hold the samples themselves and their annotations, if any do."""
+    def sample_arrays(self) -> list[str]:
+        """Those that hold the samples themselves and their annotations, if any do."""
         return [name for name, array in self.arrays.items() if not array.per_view]
+
+    @property
+    def embedded(self) -> bool:
+        """Whether it does without its data. Samples that it holds only for speed do not count."""
+        is_for_speed = self.viewer.packing and not self.spec.embed_images
+        return bool(self.sample_arrays) and not is_for_speed
 
     @property
     def features(self) -> dict[str, ArraySpec]:
@@ -112,10 +118,11 @@ class Cache:
         return Decoder(self.source, table.keys, table.hashes, table.sizes, viewer)
 
     def content(self, samples: Array) -> Array:
-        if not self.embedded:
+        if not self.sample_arrays:
             return self.decoder.content(samples)
         array, slots = self.arrays[self.viewer.plane], self.table.slots[samples].tolist()
-        return np.concatenate([self.reader.read(array, 0, slot, 1)["values"] for slot in slots])
+        rows = [self.reader.read(array, 0, slot, 1)["values"] for slot in slots]
+        return self.viewer.unpack(np.concatenate(rows))
 
     def check_arrays(self, names: Sequence[str]) -> None:
         for name in names:

@@ -60,11 +60,11 @@ class ReplayStream(Stream):
         jitter: bool = False,
     ) -> "ReplayStream":
         device, pool = device or torch.device("cpu"), None
-        cache.check_arrays([VIEWS, *names, *(cache.embedded if with_inputs else ())])
+        cache.check_arrays([VIEWS, *names, *(cache.sample_arrays if with_inputs else ())])
         if with_inputs:
             cache.check_samples()
         viewer = cache.input.viewer(preprocessing or cache.spec.preprocessing, cache.spec.views)
-        if with_inputs and not (cache.embedded and viewer.can_render(cache.viewer)):
+        if with_inputs and not (cache.sample_arrays and viewer.can_render(cache.viewer)):
             pool = Pool(cache.decoder_for(viewer), memory // 2, device)
             pool.reserve(pool.decoder.decode(np.flatnonzero(cache.table.live)[:1]))
         return ReplayStream(
@@ -83,7 +83,7 @@ class ReplayStream(Stream):
 
     def __post_init__(self) -> None:
         cache, self._viewer = self.cache, self.renderer.viewer
-        embedded = cache.embedded if self.with_inputs and not self.pool else ()
+        embedded = cache.sample_arrays if self.with_inputs and not self.pool else ()
         self._arrays = {name: cache.arrays[name] for name in (VIEWS, *self.names, *embedded)}
         self._encodings = {name: encoding_of(cache.arrays[name]) for name in self.names}
         by_slot = cache.samples_by_slot
@@ -210,10 +210,14 @@ class ReplayStream(Stream):
             planes = self.pool.get(with_partners(views["samples"], views["partners"]))
         else:
             planes = {
-                name: to_device(np.concatenate(list(parts.values())), staging(self.renderer.device))
-                for name, parts in joined.items()
+                name: self._plane(name, parts, views["values"]) for name, parts in joined.items()
             }
         return Slab(views["samples"], views["partners"], views["values"], planes, targets, view)
+
+    def _plane(self, name: str, parts: dict[str, Array], parameters: Array) -> Tensor:
+        rows = np.concatenate(list(parts.values()))
+        rows = self._viewer.unpack(rows, parameters) if name == self._viewer.plane else rows
+        return to_device(rows, staging(self.renderer.device))
 
     def _targets(self, slab: Slab) -> dict[str, Tensor]:
         return {

@@ -4,12 +4,14 @@ import time
 from contextlib import ExitStack, nullcontext
 from typing import Any, Unpack
 
-from kdcache.build.execute import Executed, execute
+from kdcache.build.execute import Executed, execute, teacher_batch_size
 from kdcache.build.finish import finish
 from kdcache.build.panel import Panel
 from kdcache.build.plan import Plan, make_plan
 from kdcache.build.request import Request
 from kdcache.build.resolve import resolve
+from kdcache.build.scoring import keeps_embeddings
+from kdcache.build.speedups import choose_speedups, with_speedups
 from kdcache.config import BuildOptions
 from kdcache.errors import as_path, public
 from kdcache.keywords import BuildKeywords
@@ -48,13 +50,16 @@ def build_cache(
         placement = Placement.choose(given.device, request.options.precision)
         if world.is_lead:
             panel, plan, validation = _prepare(request, placement, teachers)
+            batch_size = teacher_batch_size(request, panel, plan)
+            panel, plan = choose_speedups(request, panel, plan, batch_size, world.size)
             world.from_lead(plan)
         else:
             plan, validation = world.from_lead(None), None
             panel = Panel.of(
                 teachers, request.named, plan.manifest.spec, request.task, placement, files
             )
-        done = execute(request, panel, plan, world)
+            panel = with_speedups(request, panel, plan, teacher_batch_size(request, panel, plan))
+        done = execute(request, panel, plan, world, validation)
         if not isinstance(done, Executed):
             return done
         summary = (
@@ -78,7 +83,9 @@ def _prepare(
     spec, task, samples, files = panel.spec, request.task, request.samples, request.files
     named = held_out.named_source(request.val, spec.val, files, task, spec.reading)
     validation = None
-    if (spec.logits != "none" or task.is_open_set) and not request.options.dry_run:
+    # A dry run scores nothing, but a fitted head keeps the validation data's embeddings.
+    is_needed = not request.options.dry_run or keeps_embeddings(panel)
+    if (spec.logits != "none" or task.is_open_set) and is_needed:
         label_map = dict(zip(request.classes, spec.label_map, strict=True))
         labelled = samples.hashes[samples.labels >= 0]
         trained = held_out.Trained(

@@ -61,7 +61,7 @@ def summarise(files: Files, manifest: Manifest) -> CacheSummary:
         "augment": spec.views.augment,
         "teacher": teacher_facts(manifest)
         | spec.teachers[0].model_dump(include={"weights", "anchors"})
-        | {"head": spec.head, "probe": measured.get("probe")}
+        | {"head": spec.head, "probe": measured.get("probe"), "speedups": list(spec.speedups)}
         | {"training": measured.get("training"), "validation": measured.get("validation")},
         "preprocessing": spec.preprocessing.model_dump(mode="json", exclude={"files"}),
         "data": manifest.data.model_dump(mode="json", exclude={"relative_location"}),

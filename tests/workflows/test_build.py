@@ -283,6 +283,15 @@ def test_a_dry_run_writes_nothing_and_foresees_the_size(images, tmp_path, option
     )
 
 
+def test_the_size_foreseen_counts_a_probes_validation_embeddings(images, tmp_path):
+    layers = (torch.nn.Flatten(), torch.nn.Linear(768, 256))
+    options = {"head": "probe", "views": 1, "val": make_images(tmp_path / "val", 150, seed=1)}
+    options |= {"teacher": torch.nn.Sequential(*layers), "embedding_layer": "output"}
+    plan = build(images, tmp_path / "cache", dry_run=True, **options)
+    built = build(images, tmp_path / "cache", **options)
+    assert plan["bytes"] == pytest.approx(built["bytes"], rel=0.1)
+
+
 def test_running_out_of_memory_halves_the_batch(images, tmp_path):
     def limit(module, inputs):
         if len(inputs[0]) > 10:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kdcache.inputs.base import Input, Viewer
-from kdcache.inputs.image import pictures
+from kdcache.inputs.image import jpeg, pictures
 from kdcache.inputs.image import preprocessing as choosing
 from kdcache.inputs.image.sources.files import find_images
 from kdcache.inputs.image.sources.folder import ImageList
@@ -89,6 +89,11 @@ class Images(Input[Preprocessing, Views]):
         )
         canvas = choose_canvas(parse_augment(augment), served, samples.largest_size)
         return Views(augment=augment, canvas=canvas, renderer=RENDERER_VERSION)
+
+    def packed(self, views: Views, source: Source, samples: Samples) -> Views:
+        if not jpeg.suits(source, samples.keys, views.canvas):
+            return views
+        return views.model_copy(update={"jpeg_bytes": jpeg.row_bytes(views.canvas)})
 
     def viewer(self, preprocessing: Preprocessing, views: Views | None = None) -> Viewer:
         plain = Views(augment="none", canvas=plain_canvas(preprocessing), renderer=RENDERER_VERSION)

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kdcache.inputs.base import Loader, Planes, Viewer
-from kdcache.inputs.image import witness
+from kdcache.inputs.base import PACKED, Loader, Planes, Viewer
+from kdcache.inputs.image import jpeg, witness
 from kdcache.inputs.image.decoding import to_canvas
 from kdcache.inputs.image.views import draw
 from kdcache.inputs.image.views.augment import Augment, parse_augment
 from kdcache.inputs.image.views.geometry import cut_boxes, cut_masks
 from kdcache.inputs.image.views.parameters import MIX_GROUP
-from kdcache.inputs.image.views.render import render
+from kdcache.inputs.image.views.render import render, shown_edges
 from kdcache.inputs.image.views.tensors import send
 from kdcache.inputs.source import Array, Content, Source
 from kdcache.specs import (
@@ -31,6 +31,7 @@ from kdcache.specs import (
     Views,
     Witness,
 )
+from kdcache.threads import share_out
 
 
 @dataclass(frozen=True)
@@ -57,16 +58,40 @@ class ImageViewer(Viewer[Preprocessing]):
 
     @property
     def sample_bytes(self) -> int:
-        return math.prod(self.views.canvas.shape)
+        return math.prod(self.views.canvas.shape) + (self.views.jpeg_bytes or 0)
 
     @property
     def input_bytes(self) -> int:
         return 4 * self.preprocessing.channels * math.prod(self.preprocessing.size)
 
+    @property
+    def packing(self) -> str | None:
+        return "jpeg" if self.views.jpeg_bytes else None
+
+    def unpack(self, rows: Array, parameters: Array | None = None) -> Array:
+        if not self.packing:
+            return rows
+        canvas = self.views.canvas
+        pixels = np.empty((len(rows), *canvas.shape), np.uint8)
+        edges = [[0, 0, *canvas.size[::-1]]] * len(rows)
+        if parameters is not None:
+            edges = shown_edges(parameters, *canvas.size).tolist()
+
+        def fill(position: int) -> None:
+            left, top, right, bottom = own = edges[position]
+            pixels[position, top:bottom, left:right] = jpeg.unpack(rows[position], canvas, own)
+
+        share_out(fill, len(rows))
+        return pixels
+
     def decode(self, source: Source, key: str, content: Content) -> dict[str, Array]:
         canvas = self.views.canvas
         pixels = to_canvas(content, canvas, source.reading.pixel_range)
-        return {PIXELS: pixels, **source.annotations(key, canvas.size)}
+        planes = {PIXELS: pixels, **source.annotations(key, canvas.size)}
+        if length := self.views.jpeg_bytes:  # the teacher sees what will be stored
+            planes[PACKED] = jpeg.pack(pixels, length)
+            planes[PIXELS] = jpeg.unpack(planes[PACKED], canvas)
+        return planes
 
     def draw(self, rng: Any, sizes: Array, positions: Array | None = None) -> Array:
         height, width = self.preprocessing.size

@@ -12,33 +12,39 @@ from kdcache.inputs.image.views.draw import partner_offsets
 from kdcache.inputs.image.views.render import RENDERER_VERSION, render
 from kdcache.inputs.source import Array
 from kdcache.specs import Preprocessing, Size, Views, Witness
+from kdcache.store.files import digest
 
 _GRID = 8
 # In levels out of 255. Rounding on another device or in another JPEG library stays under these.
 _MEAN_TOLERANCE, _PEAK_TOLERANCE = 1.5, 12
 
 
-def _sampled(views: Views, size: Size, pair: Sequence[int], row: Array, load: Loader) -> Array:
+def _witness(views: Views, size: Size, pair: Sequence[int], row: Array, load: Loader) -> Witness:
     channels = views.canvas.channels
     levels = Preprocessing(size=size, mean=(0,) * channels, std=(1 / 255,) * channels)
-    pixels = torch.from_numpy(load(np.array(list(dict.fromkeys(pair)))))
-    image = render(pixels, row[None], levels)[0].numpy()
+    pixels = load(np.array(list(dict.fromkeys(pair))))
+    image = render(torch.from_numpy(pixels), row[None], levels)[0].numpy()
     ys, xs = (((np.arange(_GRID) + 0.5) * side / _GRID).astype(int) for side in size)
-    return np.asarray(image[:, ys][:, :, xs].round().clip(0, 255), np.uint8).ravel()
+    values = np.asarray(image[:, ys][:, :, xs].round().clip(0, 255), np.uint8)
+    return Witness(
+        samples=pair,
+        parameters=row.tolist(),
+        values=base64.b64encode(values.tobytes()).decode(),
+        # Another JPEG library's artefacts are as faint as rounding, and are other pixels.
+        digest=digest(pixels.tobytes()) if views.jpeg_bytes else None,
+    )
+
+
+def _levels(witness: Witness) -> Array:
+    return np.frombuffer(base64.b64decode(witness.values), np.uint8).astype(int)
 
 
 def make_witnesses(
     views: Views, size: Size, samples: Array, rows: Array, load: Loader
 ) -> list[Witness]:
     partners = samples[np.arange(len(samples)) + partner_offsets(rows)]
-    return [
-        Witness(
-            samples=pair,
-            parameters=row.tolist(),
-            values=base64.b64encode(_sampled(views, size, pair, row, load).tobytes()).decode(),
-        )
-        for pair, row in zip(np.stack([samples, partners], axis=1).tolist(), rows, strict=True)
-    ]
+    pairs = np.stack([samples, partners], axis=1).tolist()
+    return [_witness(views, size, pair, row, load) for pair, row in zip(pairs, rows, strict=True)]
 
 
 def check_witnesses(
@@ -51,10 +57,15 @@ def check_witnesses(
             f"{RENDERER_VERSION}. {fix}"
         )
     for witness in witnesses:
-        now = _sampled(views, size, witness.samples, np.array(witness.parameters, np.float32), load)
-        change = np.abs(now.astype(int) - np.frombuffer(base64.b64decode(witness.values), np.uint8))
+        now = _witness(views, size, witness.samples, np.array(witness.parameters, np.float32), load)
+        change = np.abs(_levels(now) - _levels(witness))
         if change.mean() > _MEAN_TOLERANCE or change.max() > _PEAK_TOLERANCE:
             raise KdcacheError(
                 f"A view of {keys[witness.samples[0]]} now renders differently, by up to "
                 f"{change.max()} of 255, so the student would not see what the teacher saw. {fix}"
+            )
+        if now.digest != witness.digest:
+            raise KdcacheError(
+                f"The JPEG of {keys[witness.samples[0]]} now gives other pixels, so the student "
+                f"would not see what the teacher saw. {fix}"
             )

@@ -13,8 +13,9 @@ from kdcache.inputs.image.views.augment import OPERATIONS, Augment
 from kdcache.inputs.image.views.parameters import Array
 from kdcache.specs import Canvas, Preprocessing
 
-# A crop is enlarged, so the canvas keeps more detail than the model's input has.
-_CANVAS_MARGIN = 9 / 7
+# A crop is enlarged, so the canvas keeps more detail than the model's input has: enough for the
+# smallest crop, within these bounds. Beyond the second, few photos have more to keep.
+_LEAST_MARGIN, _MOST_MARGIN = 9 / 7, 12 / 7
 _JITTER = 1 / 16
 # The orientations that turn a view by 0 to 3 quarters.
 _TURNS = np.array([0, p.FLIP | p.TRANSPOSE, p.FLIP | p.VFLIP, p.VFLIP | p.TRANSPOSE])
@@ -41,10 +42,9 @@ def choose_canvas(
         scale = min(1, max(largest[0] / height, largest[1] / width))
         size = (max(round(height * scale), 1), max(round(width * scale), 1))
         return canvas.model_copy(update={"size": size})
-    size = (
-        min(round(height * _CANVAS_MARGIN), largest[0]),
-        min(round(width * _CANVAS_MARGIN), largest[1]),
-    )
+    sevenths = round(7 / math.sqrt(augment.crop))  # of 224, these are whole blocks of a JPEG
+    margin = min(max(sevenths / 7, _LEAST_MARGIN), _MOST_MARGIN)
+    size = (min(round(height * margin), largest[0]), min(round(width * margin), largest[1]))
     return canvas.model_copy(update={"size": size, "crop_fraction": None})
 
 

@@ -37,14 +37,25 @@ def render(
         if rows.shape[1] == p.GEOMETRY_WIDTH:
             views = cut_pixels(pixels, rows, preprocessing.size)
         else:
-            mixed = np.flatnonzero(partner_offsets(rows))
-            images = np.vstack([p.own_images(rows), p.partner_images(rows[mixed])])
+            mixed, images = np.flatnonzero(partner_offsets(rows)), _images(rows)
             views = _as_floats(cut_pixels(pixels, images, preprocessing.size))
             views = _change_appearance(views, images)
             views, partners = views[: len(rows)], views[len(rows) :]
             if len(mixed):
                 _mix(views, partners, rows[mixed], mixed)
         return _normalise(_with_channels(views, preprocessing), preprocessing, layout)
+
+
+def _images(rows: Array) -> Array:
+    """The parameters of each canvas that `render` is given."""
+    return np.vstack([p.own_images(rows), p.partner_images(rows[partner_offsets(rows) != 0])])
+
+
+def shown_edges(rows: Array, height: int, width: int) -> Array:
+    """The left, top, right and bottom of the part of each canvas that `render` shows."""
+    corners, sides = np.hsplit(p.pixel_boxes(_images(rows), height, width), 2)
+    edges = np.hstack([corners[:, ::-1], (corners + sides)[:, ::-1]])
+    return edges.clip(0, [width, height, width, height])
 
 
 def _as_floats(views: Tensor) -> Tensor:
