@@ -5,7 +5,7 @@ import torch
 
 import kdcache
 from tests import texts, zoo
-from tests.support import build
+from tests.support import build, make_photos
 
 pytestmark = pytest.mark.gpu
 
@@ -119,3 +119,21 @@ def test_text_builds_and_trains_in_mixed_precision(tmp_path, task):
     assert kdcache.verify(tmp_path / "cache", model, device="cpu")["ok"]
     run = kdcache.distill(tmp_path / "cache", model, tmp_path / "run", epochs=3, lr=3e-3, **options)
     assert run["epochs"][-1]["loss"] < run["epochs"][0]["loss"]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("embed", [False, True])
+def test_a_dataset_serves_each_rank_on_its_own_gpu(images, tmp_path, monkeypatch, embed):
+    build(images, tmp_path / "cache", views=1, augment="strong", embed_images=embed)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    for batch in kdcache.CachedDataset(tmp_path / "cache", 16, device="cuda"):
+        tensors = (batch.images, batch.logits, batch.labels, *batch.features.values())
+        assert {tensor.device for tensor in tensors} == {torch.device("cuda:1")}
+
+
+def test_embedded_photos_build_and_replay_on_a_gpu(tmp_path):
+    photos, teacher = make_photos(tmp_path / "photos"), zoo.teacher()
+    options = {"image_size": 112, "views": 2, "embed_images": True, "precision": "fp32"}
+    built = build(photos, tmp_path / "cache", teacher, device="cuda", **options)
+    assert built["arrays"]["pixels"]["encoding"] == "jpeg"
+    assert kdcache.verify(tmp_path / "cache", teacher, device="cuda")["largest_difference"] < 0.01

@@ -10,12 +10,12 @@ from torch import nn
 
 import kdcache
 from tests import victims
-from tests.support import TEACHER, assert_same_rows, build, rows_of, start_process
+from tests.support import TEACHER, ZOO, assert_same_rows, build, rows_of, start_process
 
 OPTIONS = {"views": 3, "feature": "body", "augment": "strong"}
 
 
-def torchrun(*arguments, **environment):
+def torchrun(*arguments, module="kdcache", **environment):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     rendezvous = [
         "--rdzv-backend",
@@ -29,7 +29,7 @@ def torchrun(*arguments, **environment):
         *launcher,
         *rendezvous,
         "-m",
-        "kdcache",
+        module,
         *map(str, arguments),
         "--device",
         "cpu",
@@ -125,3 +125,15 @@ def test_a_killed_rank_ends_the_job_and_it_resumes(cache, tmp_path):
     resumed = torchrun(*command, KILL_FLAG=str(flag))
     assert "Resuming" in resumed.stderr, resumed.stderr
     assert [epoch["samples"] for epoch in json.loads(resumed.stdout)["epochs"]] == [90] * 4
+
+
+def test_ranks_train_beside_unused_parameters_and_leave_no_thread_behind(cache, tmp_path):
+    """A thread of gloo's that frees a tensor while Python shuts down aborts the process."""
+    options = ["--epochs", 2, "--lr", 0.01, "--batch-size", 16, "--loss", "kd=1"]
+    student = ["--student", f"{ZOO}:ColourNet", "--out", tmp_path / "run"]
+    result = torchrun(
+        "distill", "--from-cache", cache, *student, *options, module="tests.watched_exit"
+    )
+    assert result.returncode == 0, result.stderr
+    assert [epoch["samples"] for epoch in json.loads(result.stdout)["epochs"]] == [90] * 2
+    assert result.stderr.count("gloo threads at exit: 0") == 2, result.stderr
