@@ -27,7 +27,7 @@ MOST_KL = 1e-3
 # As shares of a row's norm. The first is half of what `verify` allows, the second is fp16's step.
 _ROUGH, _FINE = 0.025, 1e-3
 # The share of the time that each may save, in the order in which they are tried.
-_HOPED: dict[Speedup, float] = {"bf16": 0.5, "late-bf16": 0.35, "fold": 0.12, "compile": 0.2}
+_HOPED: dict[Speedup, float] = {"bf16": 0.5, "late-bf16": 0.35, "fold": 0.06, "compile": 0.2}
 _LEAST_GAIN = 0.03
 _TRIAL_ROWS = 20
 _SHORTEST_JOB_SECONDS, _COMPILING_SECONDS = 5.0, 120.0
