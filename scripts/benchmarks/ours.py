@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from operator import truediv
 from typing import Any
 
 import torch
@@ -23,30 +24,40 @@ from kdcache.workflows.distill import plan_distillation
 EPOCHS = 3
 
 
-def distill(work: Workload, from_python: bool = False, tuned: bool = False) -> Iterator[float]:
-    """The median epoch after the first, which also decodes the images."""
+def distill(
+    work: Workload,
+    from_python: bool = False,
+    tuned: bool = False,
+    epochs: int = EPOCHS,
+    with_first: bool = False,
+) -> Iterator[float]:
+    """The median epoch after the first, which also decodes the images, or else all together."""
     if tuned:
         kdcache.keep_freed_memory()
-    options = work.distill_options() | {"epochs": EPOCHS}
+    options = work.distill_options() | {"epochs": epochs}
     while True:
         with tempfile.TemporaryDirectory() as out:
             if from_python:
                 run = kdcache.distill(work.cache, work.student, out, **options)
             else:
-                run = command(
-                    "distill", from_cache=work.cache, student=work.student, out=out, **options
-                ).result
-        yield statistics.median(epoch["samples"] / epoch["seconds"] for epoch in run["epochs"][1:])
+                given = {"from_cache": work.cache, "student": work.student, "out": out}
+                run = command("distill", code=work.code, **given, **options).result
+        samples, seconds = (
+            [epoch[key] for epoch in run["epochs"]] for key in ("samples", "seconds")
+        )
+        if with_first:
+            yield sum(samples) / sum(seconds)
+        else:
+            yield statistics.median(map(truediv, samples[1:], seconds[1:]))
 
 
-def build(work: Workload) -> Iterator[float]:
-    """From the first image decoded to the last shard committed."""
+def build(work: Workload, whole: bool = False) -> Iterator[float]:
+    """From the first batch decoded to the last shard committed, or all that follows the imports."""
     while True:
         with tempfile.TemporaryDirectory() as out:
-            built = command(
-                "build-cache", teacher=work.teacher, data=work.data, out=out, **work.options()
-            )
-        yield built.result["rows_per_second"]
+            given = {"teacher": work.teacher, "data": work.data, "out": out}
+            built = command("build-cache", code=work.code, **given, **work.options()).result
+        yield built["rows_computed"] / built["seconds"] if whole else built["rows_per_second"]
 
 
 def _timed(work: Workload, call: Callable[[], object], rows: int) -> Iterator[float]:

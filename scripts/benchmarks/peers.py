@@ -15,6 +15,8 @@ from benchmarks.workloads import RATE, TEMPERATURE, Workload, written_out_loss
 from torch.utils.data import DataLoader, Dataset, RandomSampler, StackDataset, Subset
 from torchvision import datasets, transforms
 
+WORKERS = (0, 2)  # the peers get both, since the better one depends on the machine
+
 
 def stock_dataset(work: Workload) -> Dataset[Any]:
     finish = [transforms.ToTensor(), transforms.Normalize(0.45, 0.25)]
@@ -119,7 +121,9 @@ def torchdistill_live(work: Workload, workers: int, images: int) -> Iterator[flo
     )
 
 
-def torchdistill_fill(work: Workload, workers: int, images: int, layer: str) -> Iterator[float]:
+def torchdistill_fill(
+    work: Workload, workers: int, images: int, layer: str | None
+) -> Iterator[float]:
     """It fills its cache during the student's first epoch, and has no other way to."""
     while True:
         with tempfile.TemporaryDirectory() as cache:

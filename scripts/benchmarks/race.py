@@ -4,7 +4,7 @@ import multiprocessing
 import resource
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -21,6 +21,18 @@ class Heat:
     title: str
     contestants: dict[str, Contestant]  # the first is compared with each of the others
     shows_memory: bool = True  # a peak includes the lane's own process, which has imported torch
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: dict[str, list[str]]
+
+    def print(self) -> None:
+        print(f"\n| {' | '.join([self.title, *self.columns])} |\n|---{'|--:' * len(self.columns)}|")
+        for name, cells in self.rows.items():
+            print(f"| {' | '.join([name, *cells[: len(self.columns)]])} |", flush=True)
 
 
 def rates(work: Callable[[], int], at_least: float = 1.5) -> Iterator[float]:
@@ -44,7 +56,7 @@ def _next_round(contestant: Contestant) -> tuple[float, float]:
     return rate, peak * MB_OF_MAXRSS
 
 
-def race(heat: Heat, rounds: int) -> None:
+def race(heat: Heat, rounds: int) -> Table:
     context = multiprocessing.get_context("forkserver")
     results: dict[str, list[tuple[float, float]]] = {name: [] for name in heat.contestants}
     with ExitStack() as stack:
@@ -56,15 +68,13 @@ def race(heat: Heat, rounds: int) -> None:
         name: statistics.median(rate for rate, _ in found) for name, found in results.items()
     }
     first = next(iter(medians.values()))
-    columns = [heat.title, "median a second", "range", "first row / this", "peak MB"]
-    shown = len(columns) - (not heat.shows_memory)
-    print(f"\n| {' | '.join(columns[:shown])} |\n|---{'|--:' * (shown - 1)}|")
+    rows = {}
     for name, found in results.items():
         digits = 0 if medians[name] > 1000 else 1 if medians[name] > 10 else 2
         median, low, high = (
             f"{x:,.{digits}f}" for x in (medians[name], min(found)[0], max(found)[0])
         )
         ratio, peak = f"{first / medians[name]:.2f}", f"{found[-1][1]:,.0f}"
-        print(
-            f"| {' | '.join([name, median, f'{low} to {high}', ratio, peak][:shown])} |", flush=True
-        )
+        rows[name] = [median, f"{low} to {high}", ratio, peak]
+    columns = ["median a second", "range", "first row / this", *["peak MB"] * heat.shows_memory]
+    return Table(heat.title, columns, rows)

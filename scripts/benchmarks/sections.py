@@ -13,9 +13,11 @@ from benchmarks.workloads import Workload
 from torch import nn
 
 import kdcache
+from kdcache.config import DEFAULT_MEMORY
+from kdcache.inputs.pool import room_for_samples
 
 DENSE_MODELS = Path(__file__).parents[1] / "studies" / "dense_models.py"
-WORKERS = (0, 2)  # the peers get both, since the better one depends on the machine
+CANVAS_BYTES = 375 * 384 * 3  # of a generated photo, for imagenet views
 
 
 def _digits(given: Namespace) -> Workload:
@@ -27,9 +29,7 @@ def _digits(given: Namespace) -> Workload:
 
 
 def _photos(given: Namespace) -> Workload:
-    folder = given.photos or workloads.generated_folder(
-        given.work / "jpegs", 192, (375, 500), ".jpg"
-    )
+    folder = workloads.photo_folder(given.photos, given.work)
     options = {"augment": "imagenet", "feature": ["layer4"], "pretrained": bool(given.photos)}
     models = ("timm:resnet50.a1_in1k", "torchvision:mobilenet_v3_small")
     return Workload(given.work / "photos", str(folder), *models, 32, (3, 224, 224), 1000, options)
@@ -43,7 +43,7 @@ def _distilling(work: Workload, title: str, live_images: int) -> Iterator[Heat]:
         "student step alone, default allocator": partial(ours.step_alone, work, tuned=False),
         "torchdistill, live teacher": partial(peers.torchdistill_live, work, 2, live_images),
     }
-    for workers in WORKERS:
+    for workers in peers.WORKERS:
         contestants[f"plain loop, {workers} workers"] = partial(peers.plain_loop, work, workers)
         contestants[f"torchdistill's cache, {workers} workers"] = partial(
             peers.torchdistill_cached, work, workers
@@ -73,13 +73,14 @@ def build(given: Namespace) -> Iterator[Heat]:
     )
 
 
-def _against_the_step(title: str, work: Workload, live: bool = False) -> Heat:
+def _against_the_step(
+    title: str, work: Workload, live: bool = False, with_first: bool = False
+) -> Heat:
+    distill = partial(ours.distill, work.built(), with_first=with_first)
     contestants = {
-        "kdcache distill": partial(ours.distill, work.built()),
+        "kdcache distill": distill,
         "student step alone": partial(ours.step_alone, work),
-        "kdcache.distill(), keeping memory": partial(
-            ours.distill, work, from_python=True, tuned=True
-        ),
+        "kdcache.distill(), keeping memory": partial(distill, from_python=True, tuned=True),
     }
     if live:
         contestants["step and live teacher"] = partial(ours.step_alone, work, live=True)
@@ -150,7 +151,7 @@ def reading(given: Namespace) -> Iterator[Heat]:
         contestants = {
             "CachedDataset": partial(ours.dataset, work.built().cache, work.batch_size, features=[])
         }
-        for workers in WORKERS:
+        for workers in peers.WORKERS:
             contestants[f"stock DataLoader, {workers} workers"] = partial(
                 peers.stock_loader, work, workers
             )
@@ -176,9 +177,15 @@ def small(given: Namespace) -> Iterator[Heat]:
 
 
 def gpu(given: Namespace) -> Iterator[Heat]:
-    """ViT-B/16 to ResNet-18. On a CPU it shrinks to a smoke test."""
-    images, batch, views = (8192, 256, 8) if given.device == "cuda" else (8, 4, 1)
-    folder = workloads.generated_folder(given.work / f"jpegs-{images}", images, (375, 500), ".jpg")
+    """ViT-B/16 to ResNet-18, on more images than fit. On a CPU it shrinks to a smoke test."""
+    distinct, images, batch, views = 8, 8, 4, 1
+    if given.device == "cuda":
+        room = room_for_samples(torch.device("cuda"), DEFAULT_MEMORY // 2)
+        distinct, images, batch, views = 2048, 3 * room // CANVAS_BYTES, 256, 2
+    photos = workloads.generated_folder(
+        given.work / f"jpegs-{distinct}", distinct, (375, 500), ".jpg"
+    )
+    folder = workloads.repeated_folder(photos, given.work / f"links-{images}", images)
     models, options = (
         ("timm:vit_base_patch16_224", "timm:resnet18"),
         {"augment": "imagenet", "views": views},
@@ -198,4 +205,6 @@ def gpu(given: Namespace) -> Iterator[Heat]:
         "teacher alone": partial(ours.teacher_alone, work, batch),
     }
     yield Heat("ViT-B/16, rows", contestants)
-    yield _against_the_step("ViT-B/16 to ResNet-18", work, live=True)
+    yield _against_the_step(
+        f"ViT-B/16 to ResNet-18, every epoch of {images:,}", work, live=True, with_first=True
+    )

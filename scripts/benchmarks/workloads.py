@@ -2,12 +2,14 @@
 
 import struct
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from benchmarks.commands import command
 from PIL import Image
 from torch import nn
 
@@ -32,6 +34,7 @@ class Workload:
     build_options: dict[str, Any]
     losses: tuple[str, ...] = LOSSES  # each with its weight
     device: str = "cpu"
+    code: Path | None = None  # a checkout of another release, whose commands do the work
 
     @property
     def task(self) -> Any:
@@ -70,7 +73,7 @@ class Workload:
             if self.classes == 1000:
                 options["teacher_classes"] = self.home / "classes.txt"
                 options["teacher_classes"].write_text("\n".join(imagenet_names()))
-        return options
+        return {name: value for name, value in options.items() if value is not None}
 
     def distill_options(self) -> dict[str, Any]:
         return {
@@ -84,7 +87,8 @@ class Workload:
 
     def built(self) -> "Workload":
         if not self.cache.exists():
-            kdcache.build_cache(self.teacher, self.data, self.cache, **self.options())
+            given = {"teacher": self.teacher, "data": self.data, "out": self.cache}
+            command("build-cache", code=self.code, **given, **self.options())
         return self
 
 
@@ -151,6 +155,19 @@ def generated_folder(folder: Path, count: int, size: tuple[int, int], suffix: st
             path = folder / names[number % 10].split()[0] / f"{number}{suffix}"
             path.parent.mkdir(parents=True, exist_ok=True)
             smooth_image(rng, size).save(path, quality=90)
+    return folder
+
+
+def photo_folder(given: Path | None, work: Path) -> Path:
+    return given or generated_folder(work / "jpegs", 192, (375, 500), ".jpg")
+
+
+def repeated_folder(source: Path, folder: Path, count: int) -> Path:
+    """Links to the images of class folders, over and over. Each is decoded as if it were new."""
+    if not folder.exists():
+        for number, path in zip(range(count), cycle(sorted(source.glob("*/*")))):
+            (folder / path.parent.name).mkdir(parents=True, exist_ok=True)
+            (folder / path.parent.name / f"{number}{path.suffix}").symlink_to(path)
     return folder
 
 
