@@ -198,7 +198,11 @@ class BuildOptions(JobOptions, TeacherOptions):
     prompt: str | None = option(None, "For a zero-shot head. Default: 'a photo of a {}.'")
     ignore_labels: bool = option(False, "Treat the samples as unlabelled.")
     allow_low_accuracy: bool = option(False, "Go on although the teacher scores near chance.")
-    embed_images: bool = option(False, "Store the images too, so that the cache is enough alone.")
+    embed_images: bool = option(
+        False,
+        "Store the images too, so that the cache is enough alone. Default: only copies of photos "
+        "that do not fit in --memory, for speed.",
+    )
     max_bytes: Bytes | None = option(None, "Stop early if the cache will pass this size.")
     dry_run: bool = option(False, "Time a few batches, print the plan, and write nothing.")
 

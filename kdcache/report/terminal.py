@@ -114,6 +114,8 @@ def array_rows(result: Result) -> list[tuple[str, ...]]:
             return f"KL {array['kl_at_t1']:.1e} at T=1, {array['kl_at_t4']:.1e} at T=4"
         if array["encoding"].endswith("-entries"):
             return "sampled" if array["encoding"].startswith("sample") else "tail pooled"
+        if array["encoding"] == "jpeg":
+            return "as the teacher saw"
         return f"{array['relative_error']:.2%}" if "relative_error" in array else "exact"
 
     return [

@@ -29,16 +29,16 @@ class Encoding(ABC):
     def decode(self, parts: Parts, temperature: float = 1.0) -> Tensor:
         """float32 rows. A lossy encoding of logits is most exact at `temperature`."""
 
-    def dropped(self, rows: Tensor, other: Tensor) -> Tensor:
-        """Where decoded `rows` have only a filler, and `other` has a value of its own."""
-        return torch.zeros_like(rows, dtype=torch.bool)
+    def nearest(self, cached: Tensor, again: Tensor) -> Tensor:
+        """Of all that decoded `cached` rows could stand for, what is nearest to `again`."""
+        return cached
 
     def differences(self, live: Tensor, cached: Tensor) -> Tensor:
         """How far each decoded row is from the teacher's own, as a share of its norm."""
         again = self.decode(self.encode(live))
         # Rounding can swap the last value that a sparse row keeps with the first that it drops. The
-        # one that was kept then is still near the live value, and the dropped one is no news.
-        gaps = (again - cached).abs().minimum((live - cached).abs()) * ~self.dropped(cached, again)
+        # one that was kept then is still near the live value, and the dropped one near that too.
+        gaps = (again - self.nearest(cached, again)).abs().minimum((live - cached).abs())
         shares: Tensor = gaps.flatten(1).norm(dim=1) / again.flatten(1).norm(dim=1).clamp(min=1e-6)
         return shares
 
@@ -127,9 +127,10 @@ class TopClasses(Encoding):
         rows.scatter_(-1, parts["ids"].long(), parts["values"].float())
         return rows.movedim(-1, self.axis)
 
-    def dropped(self, rows: Tensor, other: Tensor) -> Tensor:
-        ours, theirs = (x == x.amin(self.axis, keepdim=True) for x in (rows, other))
-        return ours & ~theirs
+    def nearest(self, cached: Tensor, again: Tensor) -> Tensor:
+        was_dropped, is_dropped = (x == x.amin(self.axis, keepdim=True) for x in (cached, again))
+        least_kept = cached.topk(self.count, self.axis).values.amin(self.axis, keepdim=True)
+        return torch.where(was_dropped & ~is_dropped, again.minimum(least_kept), cached)
 
 
 @dataclass(frozen=True)
@@ -139,8 +140,7 @@ class TopAnchors(Encoding):
     count: int
 
     def encode(self, rows: Tensor) -> Parts:
-        first_object_class = min(1, rows.shape[2] - 1)
-        ids = rows[:, :, first_object_class:].amax(2).topk(self.count).indices
+        ids = _objectness(rows).topk(self.count).indices
         values = rows.gather(1, ids[:, :, None].expand(-1, -1, rows.shape[2]))
         rest = (rows.sum(1) - values.sum(1)) / (rows.shape[1] - self.count)
         return {"values": values.half(), "ids": _narrow(ids, rows.shape[1]), "rest": rest.half()}
@@ -150,12 +150,17 @@ class TopAnchors(Encoding):
         rows = parts["rest"].float()[:, None].repeat(1, self.shape[0], 1)
         return rows.scatter_(1, parts["ids"].long()[:, :, None].expand_as(values), values)
 
-    def dropped(self, rows: Tensor, other: Tensor) -> Tensor:
-        def filled(values: Tensor) -> Tensor:
-            ids = self.encode(values)["ids"].long()[:, :, None].expand(-1, -1, values.shape[2])
-            return torch.ones_like(values, dtype=torch.bool).scatter_(1, ids, False)
+    def nearest(self, cached: Tensor, again: Tensor) -> Tensor:
+        before, now = (_objectness(x).topk(self.count) for x in (cached, again))
+        is_new = torch.zeros_like(cached[..., 0], dtype=torch.bool).scatter_(1, now.indices, True)
+        excess = (_objectness(again) - before.values[:, -1:]).clamp(min=0)
+        is_new.scatter_(1, before.indices, False)
+        return torch.where(is_new[..., None], again - excess[..., None], cached)
 
-        return filled(rows) & ~filled(other)
+
+def _objectness(rows: Tensor) -> Tensor:
+    first_object_class = min(1, rows.shape[2] - 1)
+    return rows[:, :, first_object_class:].amax(2)
 
 
 class Entries(Encoding):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -70,6 +71,8 @@ def join_world(device: torch.device) -> Iterator[World]:
         yield World()
         return
     if not distributed.is_initialized():
+        # Its default arguments would hold the group, and so its threads, beyond `_leave`.
+        import_module("torch.distributed.nn")
         # Left open for the process's next job: a second rendezvous on one store can race.
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
         atexit.register(_leave)

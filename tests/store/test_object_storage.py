@@ -19,6 +19,7 @@ from kdcache import CachedDataset, KdcacheError
 from kdcache.disk import LOCK, is_scratch
 from kdcache.store.files import RemoteFiles, digest, open_files
 from kdcache.store.local_copy import LocalCopy
+from tests import texts
 from tests.support import STUDENT, assert_matches_teacher, build, files_of
 
 SECRET = "dummy-secret-key"
@@ -263,3 +264,19 @@ def test_the_local_copy_keeps_to_its_size(tmp_path, monkeypatch):
     assert [second.get(digest(chunk)) for chunk in chunks] == [None, chunks[1], None, chunks[3]]
     (tmp_path / f"{digest(chunks[1])}.chunk").write_bytes(chunks[0])
     assert second.get(digest(chunks[1])) is None
+
+
+def test_text_is_cached_and_distilled_without_its_files(server, tmp_path):
+    data, model = (
+        texts.write_reviews(tmp_path / "data"),
+        texts.bert(tmp_path / "model", weights=True),
+    )
+    options = {"task": "text-embedding", "ignore_labels": True, "max_length": 24}
+    for cache in (URL, tmp_path / "local"):
+        kdcache.build_cache(model, data, cache, **options)
+    shutil.rmtree(data)
+    remote, local = (
+        kdcache.distill(cache, model, tmp_path / name, student_layers=1, epochs=1)["epochs"][0]
+        for cache, name in ((URL, "a"), (tmp_path / "local", "b"))
+    )
+    assert remote["loss"] == pytest.approx(local["loss"])

@@ -83,3 +83,15 @@ def test_consumers_share_every_row_once_and_ranks_take_equal_steps(
     assert slots == [
         s for w in windows(served, 8, window, [seed], 0, len(slots)) for s in w.slots(8)
     ]
+
+
+@pytest.mark.parametrize(("name", "shape"), [("top3", (6,)), ("anchors3", (6, 1))])
+def test_a_swap_at_the_edge_of_a_sparse_row_is_excused_and_a_newcomer_is_not(name, shape):
+    encoding = make_encoding(name, shape, -1)
+    built, swapped, risen = (
+        torch.tensor([8, 7, third, fourth, 1, 0]).view(1, *shape)
+        for third, fourth in ((5.01, 5.0), (5.0, 5.01), (5.01, 9.0))
+    )
+    cached = encoding.decode(encoding.encode(built))
+    assert encoding.differences(swapped, cached) < 0.01
+    assert encoding.differences(risen, cached) > 0.2

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import kdcache
-from tests import victims
+from tests import texts, victims
 from tests.support import TEACHER, ZOO, assert_same_rows, build, rows_of, start_process
 
 OPTIONS = {"views": 3, "feature": "body", "augment": "strong"}
@@ -137,3 +137,22 @@ def test_ranks_train_beside_unused_parameters_and_leave_no_thread_behind(cache, 
     assert result.returncode == 0, result.stderr
     assert [epoch["samples"] for epoch in json.loads(result.stdout)["epochs"]] == [90] * 2
     assert result.stderr.count("gloo threads at exit: 0") == 2, result.stderr
+
+
+def test_two_ranks_cache_text_and_agree_on_their_races(tmp_path):
+    data, model = (
+        texts.write_prose(tmp_path / "data"),
+        texts.language_model(tmp_path / "model", weights=True),
+    )
+    options = ["--task", "causal-lm", "--max-length", 16, "--allow-low-accuracy"]
+    result = torchrun(
+        "build-cache", "--teacher", model, "--data", data, "--out", tmp_path / "cache", *options
+    )
+    assert result.returncode == 0, result.stderr
+    assert kdcache.verify(tmp_path / "cache", model)["ok"]
+    epochs = -(-700 * 2 * 2 // json.loads(result.stdout)["samples"])  # steps enough for races
+    options = ["--student", model, "--out", tmp_path / "run", "--batch-size", 2, "--epochs", epochs]
+    result = torchrun("distill", "--from-cache", tmp_path / "cache", *options)
+    assert result.returncode == 0, result.stderr
+    run = json.loads(result.stdout)
+    assert len(run["races"]) == 3 and run["epochs"][-1]["loss"] < run["epochs"][0]["loss"]
