@@ -148,10 +148,14 @@ class Cache:
         for key, before, is_live in zip(
             table.keys, _spelled(table, classes), table.live, strict=True
         ):
-            if is_live and now.get(key) != before:
+            if is_live and key not in now:
+                raise KdcacheError(
+                    f"{self.source} no longer lists {self.source.name_of(key)}. {_TAKE_IN}"
+                )
+            if is_live and now[key] != before:
                 raise KdcacheError(
                     f"The label of {self.source.name_of(key)} was {before} and is now "
-                    f"{now.get(key)}. {_TAKE_IN}"
+                    f"{now[key]}. {_TAKE_IN}"
                 )
 
     def digests(self, names: Sequence[str]) -> dict[str, str]:

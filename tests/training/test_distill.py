@@ -223,3 +223,14 @@ def test_a_finished_run_or_a_foreign_folder_is_never_overwritten_unasked(cache, 
     assert files_of(tmp_path) == before
     kdcache.distill(cache, STUDENT, tmp_path / "run", epochs=2, overwrite=True)
     assert json.loads((tmp_path / "run/config.json").read_text())["epochs"] == 2
+
+
+def test_one_value_of_normalize_serves_each_channel_of_any_model(cache, shared, tmp_path):
+    def model():
+        return nn.Sequential(nn.BatchNorm2d(3), nn.Flatten(), nn.Linear(768, 3))
+
+    options = {"normalize": "none", "image_size": 16, "epochs": 2}
+    kdcache.train(model, shared / "images", tmp_path / "alone", **options)
+    kdcache.distill(cache, model, tmp_path / "taught", **options)
+    for run in ("alone", "taught"):
+        assert kdcache.load_student(tmp_path / run, model).preprocessing.std == (1, 1, 1)

@@ -55,9 +55,7 @@ def for_teacher(
             f"would give wrong targets in silence. Pass {' and '.join(needed)}, as it was trained."
         )
     fraction = stored.crop_fraction if stored else _crop_fraction(model, wanted)
-    if len(scale[0]) == 1 and not model.input_channels and shape()[0] == 3:
-        # One value serves every channel, and must not make a colour model's input grey.
-        scale = (scale[0] * 3, scale[1] * 3) if _takes_colour(model, size) else scale
+    scale = _for_each_channel(scale, model, size, lambda: shape()[0])
     is_bgr = bool(known and known.bgr)
     return Prepared(model, choose_preprocessing(model, size, scale, fraction, is_bgr))
 
@@ -80,12 +78,8 @@ def for_student(
     order = slice(None, None, -1 if teacher.bgr else 1)  # a new student takes RGB
     scale = (trained.mean, trained.std) if trained else (teacher.mean[order], teacher.std[order])
     size, is_bgr = options.image_size or fixed or teacher.size, bool(trained and trained.bgr)
-    return Prepared(
-        model,
-        choose_preprocessing(
-            model, size, options.normalize or scale, teacher.crop_fraction, is_bgr
-        ),
-    )
+    scale = _for_each_channel(options.normalize or scale, model, size, lambda: canvas.channels)
+    return Prepared(model, choose_preprocessing(model, size, scale, teacher.crop_fraction, is_bgr))
 
 
 def for_learner(wanted: Wanted, options: FitOptions, source: Source, samples: Samples) -> Prepared:
@@ -95,6 +89,7 @@ def for_learner(wanted: Wanted, options: FitOptions, source: Source, samples: Sa
     keeps_size = model.fixed_size or (model.pretrained and not _is_placed(wanted))
     size = options.image_size or (known.size if known and keeps_size else natural)
     scale = options.normalize or ((known.mean, known.std) if known else _measured(source, samples))
+    scale = _for_each_channel(scale, model, size, lambda: samples.channels)
     fraction, is_bgr = _crop_fraction(model, wanted), bool(known and known.bgr)
     return Prepared(
         model, fitted(choose_preprocessing(model, size, scale, fraction, is_bgr), samples)
@@ -150,6 +145,14 @@ def _load(
             "--image-size N and --normalize MEAN/STD, as it was trained."
         )
     return model
+
+
+def _for_each_channel(
+    scale: Scale, model: Model, size: tuple[int, int], channels: Callable[[], int]
+) -> Scale:
+    """One value serves every channel, and must not make a colour model's input grey."""
+    is_open = len(scale[0]) == 1 and not model.input_channels and channels() == 3
+    return (scale[0] * 3, scale[1] * 3) if is_open and _takes_colour(model, size) else scale
 
 
 def _takes_colour(model: Model, size: tuple[int, int]) -> bool:
