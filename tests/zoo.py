@@ -89,7 +89,8 @@ def _trunk():
 
 
 def retinanet(num_classes, size=12):
-    return RetinaNet(_trunk(), num_classes, anchor_generator=AnchorGenerator(((size,),), ((1.0,),)))
+    anchors = AnchorGenerator(((size,),), ((1.0,),))
+    return RetinaNet(_trunk(), num_classes, anchor_generator=anchors, score_thresh=0.001)
 
 
 def retinanet_of_boxes(num_classes):

@@ -20,7 +20,7 @@ def as_map(output: Tensor, layout: Layout, mask: Tensor | None = None) -> Tensor
         patches = output[:, -layout.grid[0] * layout.grid[1] :]
         return patches.unflatten(1, layout.grid).permute(0, 3, 1, 2)  # type: ignore[no-any-return]
     if layout.kind == "vector":
-        return output.reshape(len(output), -1, 1, 1)
+        return output.flatten(1)[..., None, None]
     return output.permute(0, 3, 1, 2) if layout.kind == "hwc" else output
 
 

@@ -115,8 +115,8 @@ def _write_graph(
 
 
 def _outputs(student: Student, network: Network, predict: Predictor) -> Outputs:
-    named = student.task.exported(network, predict)
-    return lambda inputs: named(student.task.input.from_named(list(inputs.values())))
+    named, kind = student.task.exported(network, predict), student.task.input
+    return lambda inputs: named(kind.from_named(list(inputs.values())))
 
 
 def _write_weights(student: Student, path: Path, code: Any) -> Prepared:

@@ -135,6 +135,7 @@ def test_a_measured_weight_gives_its_share_of_the_gradient(
         return weighting.gradient_sizes(objective, batch, placement)
 
     monkeypatch.setattr(tuning, "gradient_sizes", measure_too)
+    monkeypatch.setattr(weighting, "_VECTORS_TO_LEARN_FROM", 90)
     run = kdcache.distill(cache, Spotted(), tmp_path / "run", **options | SHORT | {"epochs": 1})
     own, anchors = np.sum(ratios[-2:], 0)
     weight = float(run["losses"][-1].rpartition("=")[2])
@@ -179,8 +180,8 @@ def test_a_trained_models_rate_follows_its_weights_and_a_zeroed_head_is_faster(
     small, options = Spotted(), SHORT | {"epochs": 1, "pretrained": True}
     nn.init.zeros_(small.head.weight)
     large = copy.deepcopy(small)
-    for parameter in large.parameters():
-        parameter.data *= 2
+    for parameter in small.parameters():
+        parameter.data /= 2
     low, high = (
         kdcache.distill(cache, student, tmp_path / name, **options)["lr"]
         for name, student in (("small", small), ("large", large))

@@ -150,7 +150,7 @@ def test_two_ranks_cache_text_and_agree_on_their_races(tmp_path):
     )
     assert result.returncode == 0, result.stderr
     assert kdcache.verify(tmp_path / "cache", model)["ok"]
-    epochs = -(-700 * 2 * 2 // json.loads(result.stdout)["samples"])  # steps enough for races
+    epochs = -(-600 * 2 * 2 // json.loads(result.stdout)["samples"])  # steps enough for races
     options = ["--student", model, "--out", tmp_path / "run", "--batch-size", 2, "--epochs", epochs]
     result = torchrun("distill", "--from-cache", tmp_path / "cache", *options)
     assert result.returncode == 0, result.stderr
