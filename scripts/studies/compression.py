@@ -2,6 +2,7 @@
 
 import statistics
 from pathlib import Path
+from typing import Any
 
 from common import arguments
 from defaults import flowers
@@ -15,28 +16,28 @@ STUDENTS = {
     "resnet": "timm:resnet18.a1_in1k",
     "vit": "timm:vit_tiny_patch16_224",
 }
-# How each row's run goes on from the float one.
-ROWS = {
+FOR_INT8 = {"quantize": "int8", "epochs": 1}
+# For rows with a run of their own: the row that it goes on from, and how.
+ROWS: dict[str, tuple[str, dict[str, Any]] | None] = {
     "float": None,
     "int8": None,
-    "int8 with training": {"quantize": "int8", "epochs": 1},
-    "pruned by half, int8": {"prune": 0.5, "epochs": 4},
+    "int8 with training": ("float", FOR_INT8),
+    "pruned by half, int8": ("float", {"prune": 0.5, "epochs": 4}),
+    "pruned by half, int8 with training": ("pruned by half, int8", FOR_INT8),
 }
 TIMINGS = 15
 
 
 def exports(name: str, cache: Path, work: Path) -> dict[str, Path]:
     """With no validation data, `export` judges int8 on training views, and never sees the test."""
-    whole, files = work / f"{name}-float", {}
+    whole, runs, files = work / f"{name}-float", {}, {}
     if not (whole / "last.safetensors").exists():
         kdcache.distill(cache, STUDENTS[name], whole, pretrained=True, image_size=96, epochs=4)
     for number, (row, further) in enumerate(ROWS.items()):
-        run, files[row] = (
-            work / f"{name}-row{number}" if further else whole,
-            work / f"{name}-row{number}.onnx",
-        )
-        if not (run / "last.safetensors").exists():
-            kdcache.distill(cache, whole, run, **further)
+        run = runs[row] = work / f"{name}-row{number}" if further else whole
+        files[row] = work / f"{name}-row{number}.onnx"
+        if further and not (run / "last.safetensors").exists():
+            kdcache.distill(cache, runs[further[0]], run, **further[1])
         if not files[row].exists():
             try:
                 kdcache.export(run, "onnx", files[row], quantize=None if row == "float" else "int8")
