@@ -1,16 +1,14 @@
 """The commands. Their options come from `kdcache.config`; their inputs are listed here."""
 
 import json
-import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
 from typing import Any, Literal, get_args, get_origin
 
 import click
 
 import kdcache
 from kdcache import config
-from kdcache.cli.process import tune_process
+from kdcache.cli.process import stdout_kept_clear, tune_process
 from kdcache.progress import is_lead_process
 from kdcache.report import terminal
 from kdcache.tasks import task_names
@@ -99,7 +97,7 @@ def _command(
                 and parameter.name not in arguments
             ):
                 raise click.MissingParameter(param=parameter, ctx=click.get_current_context())
-        with redirect_stdout(sys.stderr):  # stdout is the result's, whatever a model prints
+        with stdout_kept_clear():
             workflow = getattr(kdcache, name.replace("-", "_"))
             tune_process()
             result = workflow(**arguments)

@@ -31,8 +31,9 @@ class Quantizer:
         self._onnx = import_extra("onnx", "onnx")
         self._library = import_extra("onnxruntime.quantization", "onnx")
         self._float = path.with_suffix(".float.onnx")
-        self._float.write_bytes(path.read_bytes())
-        graph = self._onnx.load(path).graph
+        graph = (model := self._onnx.load(path)).graph
+        graph.ClearField("value_info")  # the library transposes weights, and leaves these stale
+        self._onnx.save(model, self._float)
         self._nodes = list(graph.node)
         sizes = {
             x.name: math.prod(x.dims)
