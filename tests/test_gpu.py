@@ -137,3 +137,11 @@ def test_embedded_photos_build_and_replay_on_a_gpu(tmp_path):
     built = build(photos, tmp_path / "cache", teacher, device="cuda", **options)
     assert built["arrays"]["pixels"]["encoding"] == "jpeg"
     assert kdcache.verify(tmp_path / "cache", teacher, device="cuda")["largest_difference"] < 0.01
+
+
+def test_a_student_is_pruned_and_trained_for_int8_in_mixed_precision(stripes, tmp_path):
+    options = {"prune": 0.3, "quantize": "int8", "epochs": 3, "batch_size": 32, "device": "cuda"}
+    run = kdcache.distill(stripes / "cache", stripes / "teacher", tmp_path / "run", **options)
+    for device in ("cuda", "cpu"):
+        score = kdcache.evaluate(tmp_path / "run", stripes / "data", device=device)["top1"]
+        assert 60 < score == pytest.approx(run["top1"], abs=3)
