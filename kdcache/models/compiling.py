@@ -1,13 +1,12 @@
-"""torch.compile for a model whose weights do not change, and whose layers are tapped."""
+"""torch.compile for a model whose layers are tapped by hooks, which come and go."""
 
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
-
-_MOST_PARTS = 256  # parts of one class share a function, and each counts as a recompilation of it
 
 
 def _parts(module: nn.Module, tapped: Collection[str], path: str = "") -> Iterator[nn.Module]:
@@ -21,25 +20,31 @@ def _parts(module: nn.Module, tapped: Collection[str], path: str = "") -> Iterat
             yield child
 
 
+def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*inputs: Any, **keywords: Any) -> Any:
+        return forward(*inputs, **keywords)
+
+    # Code of its own: torch would take the shapes of parts that share theirs for changing ones.
+    call.__code__ = call.__code__.replace(co_name=f"call_{id(forward)}")
+    return torch.compile(call)
+
+
 class CompiledParts:
-    def __init__(self, module: nn.Module, tapped: Collection[str]) -> None:
+    def __init__(
+        self, module: nn.Module, tapped: Collection[str], will_learn: bool = False
+    ) -> None:
         """`tapped` are the paths of the modules that will have hooks."""
-        self._forwards = {
-            part: torch.compile(part.forward, dynamic=False) for part in _parts(module, tapped)
-        }
+        self._forwards = {part: _compiled(part.forward) for part in _parts(module, tapped)}
+        self._will_learn = will_learn
 
     @contextmanager
     def active(self) -> Iterator[None]:
         """The first call compiles, for its shapes alone."""
-        from torch._dynamo import config as tracing  # slow to import
-        from torch._inductor import config as generating
+        from torch._inductor import config as generating  # slow to import
 
         # Freezing takes the weights for constants, which folds BatchNorm and packs them once.
-        with (
-            generating.patch(freezing=True),
-            tracing.patch(recompile_limit=_MOST_PARTS),
-            warnings.catch_warnings(action="ignore"),
-        ):
+        freezing = generating.patch(freezing=not self._will_learn)
+        with freezing, warnings.catch_warnings(action="ignore"):
             try:
                 for part, forward in self._forwards.items():
                     vars(part)["forward"] = forward

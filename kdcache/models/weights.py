@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from kdcache.disk import write_atomically
 from kdcache.errors import KdcacheError, reason, some
-from kdcache.models.checkpoints import find_weights, read_pickle
+from kdcache.models.checkpoints import read_pickle
 from kdcache.models.heads import auxiliary_names
 
 _NOTES = "kdcache"
@@ -69,11 +69,6 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if metadata.get("kdcache_checksum") != _checksum(tensors, metadata[_NOTES]):
         raise KdcacheError(f"{path} does not match its checksum. Restore it from a copy.")
     return tensors, json.loads(metadata[_NOTES])
-
-
-def assign(module: nn.Module, tensors: Mapping[str, Tensor], origin: object) -> None:
-    """Find the module's weights among `tensors`, and load them strictly."""
-    load_strictly(module, find_weights(module, tensors, origin), origin)
 
 
 def load_strictly(

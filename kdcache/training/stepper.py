@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from kdcache.errors import KdcacheError, reason
 from kdcache.inputs.batch import Batch
+from kdcache.models.compiling import CompiledParts
 from kdcache.models.placement import Placement
-from kdcache.training.compiling import Compiled
 from kdcache.training.objective import Objective
 from kdcache.training.optimizers import make_optimizers
 from kdcache.training.spec import RunSpec
@@ -26,7 +27,7 @@ class Stepper:
         """`module` is the objective, or the wrapper that shares its gradients among ranks."""
         self.objective, self.spec, self.placement, self._module = objective, spec, placement, module
         self.optimizers = make_optimizers(objective, spec)
-        self._compiled = Compiled(objective) if spec.compile else None
+        self._compiled = _compiled_parts(objective) if spec.compile else None
         self.scaler = torch.GradScaler(
             placement.device.type, enabled=placement.dtype == torch.float16
         )
@@ -38,7 +39,7 @@ class Stepper:
         module = self._module
         waits = isinstance(module, DistributedDataParallel) and not synchronise
         with module.no_sync() if waits else nullcontext():  # type: ignore[operator]
-            compiled = self._compiled.swapped_in() if self._compiled and is_usual else nullcontext()
+            compiled = _explained(self._compiled) if self._compiled and is_usual else nullcontext()
             with self.placement.autocast(), compiled:
                 loss, terms = module(batch)
             self.scaler.scale(loss if weight == 1 else loss * weight).backward()
@@ -60,6 +61,26 @@ class Stepper:
             self.scaler.step(optimizer)
             optimizer.zero_grad()
         self.scaler.update()
+
+
+def _compiled_parts(objective: Objective) -> CompiledParts:
+    student, layers = objective.student, [x for x in objective.layers if x.path]
+    watched = (x.path for x in layers if x.is_attention)  # every operation in it is looked at
+    inner = (
+        path
+        for x in watched
+        for path, _ in student.get_submodule(str(x)).named_modules(prefix=str(x))
+    )
+    return CompiledParts(student, {*inner, *(str(x.path) for x in layers)}, will_learn=True)
+
+
+@contextmanager
+def _explained(parts: CompiledParts) -> Iterator[None]:
+    try:
+        with parts.active():
+            yield
+    except torch._dynamo.exc.TorchDynamoException as error:
+        raise KdcacheError(f"torch.compile failed ({reason(error)}). Drop --compile.") from error
 
 
 def seed_step(device: torch.device, *position: int) -> None:
