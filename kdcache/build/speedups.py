@@ -24,10 +24,10 @@ from kdcache.store.manifest import LOGITS
 from kdcache.stream.base import with_partners
 
 MOST_KL = 1e-3
-# As shares of a row's norm. The first is half of what `verify` allows, the second is fp16's step.
+# Mean shares of a row's norm. The first is half of what `verify` allows, the second is fp16's step.
 _ROUGH, _FINE = 0.025, 1e-3
 # The share of the time that each may save, in the order in which they are tried.
-_HOPED: dict[Speedup, float] = {"bf16": 0.5, "late-bf16": 0.35, "fold": 0.06, "compile": 0.2}
+_HOPED: dict[Speedup, float] = {"bf16": 0.5, "late-bf16": 0.35, "fold": 0.08, "compile": 0.2}
 _LEAST_GAIN = 0.03
 _TRIAL_ROWS = 20
 _SHORTEST_JOB_SECONDS, _COMPILING_SECONDS = 5.0, 120.0
@@ -157,11 +157,17 @@ class _Job:
             is_fine = activation is None
             if not is_fine and not divergences[activation](fast, exact, 1.0) <= MOST_KL:
                 return False
-        else:  # a head that is yet to be fitted has no KL to measure
-            is_probed = any(name == own.probed for own in spec.teachers)
-            is_fine = is_probed or spec.feature_encoding == "fp16"
+        elif any(name == own.probed for own in spec.teachers):
+            # A probe is fitted to the very features that are stored, and reads how they vary.
+            # Quantities and a zero-shot head's scaled cosines need more digits.
+            is_fine = spec.head != "probe" or activation is None or spec.feature_encoding == "fp16"
+            if not is_fine:
+                fast, exact = fast - exact.mean(0), exact - exact.mean(0)
+        else:
+            is_fine = spec.feature_encoding == "fp16"
         gaps, norms = (x.flatten(1).norm(dim=1) for x in (fast - exact, exact))
-        return bool((gaps <= (_FINE if is_fine else _ROUGH) * norms).all())
+        shares = (gaps / norms).where(gaps != 0, 0)
+        return bool(shares.mean() <= (_FINE if is_fine else _ROUGH))
 
     @cached_property
     def _exact(self) -> _Outcome:

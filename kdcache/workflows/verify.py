@@ -31,6 +31,7 @@ from kdcache.threads import map_in_threads
 _MOST_NAMED = 50
 _BATCH, _SAMPLES_AT_ONCE = 8, 256
 _TOLERANCE = 0.05  # of a row's norm: room for 16-bit arithmetic on another device
+_BF16_TOLERANCE = 0.2  # its odd row strays further, so the usual limit is on a batch's mean
 
 
 @public
@@ -149,7 +150,8 @@ def _rerun(cache: Cache, teacher: Any, options: VerifyOptions) -> tuple[int, flo
         )
         for own in spec.teachers
     ]
-    worst, rows = 0.0, 0
+    is_rough = "bf16" in (spec.precision, *(way.removeprefix("late-") for way in spec.speedups))
+    worst, rows, most = 0.0, 0, _BF16_TOLERANCE if is_rough else _TOLERANCE
     with ExitStack() as stack:
         named = named_teachers(teacher, options.chosen)
         panel = Panel.of(stack, named, spec, get_task(spec.task), placement, cache)
@@ -170,7 +172,7 @@ def _rerun(cache: Cache, teacher: Any, options: VerifyOptions) -> tuple[int, flo
                     live, widened(cached, live.shape[1:])
                 )
                 worst = max(worst, errors.max().item())
-                if not errors.max() <= _TOLERANCE:
+                if not (errors.max() <= most and errors.mean() <= _TOLERANCE):
                     sample = cache.table.keys[int(batch.sample_ids[errors.argmax()])]
                     raise KdcacheError(
                         f"The teacher's {name} for view {batch.view} of {sample} differs from the "

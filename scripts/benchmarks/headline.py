@@ -46,7 +46,7 @@ def _releases(given: Namespace, work: Workload) -> dict[str, Workload]:
 
 def teachers(given: Namespace) -> Iterator[Heat]:
     for title, teacher in TEACHERS.items():
-        work = _photos(given, title, teacher, views=2)
+        work = _photos(given, title, teacher, views=4)
         contestants = {
             f"{name}, build-cache": partial(ours.build, own, whole=True)
             for name, own in _releases(given, work).items()
@@ -62,7 +62,7 @@ def students(given: Namespace) -> Iterator[Heat]:
     for title, student in STUDENTS.items():
         works = {name: replace(work.built(), student=student) for name, work in built.items()}
         contestants = {
-            f"{name}, distill": partial(ours.distill, work, epochs=2)
+            f"{name}, distill": partial(ours.distill, work, epochs=10)
             for name, work in works.items()
         }
         for workers in peers.WORKERS:

@@ -74,7 +74,6 @@ def test_ways_that_pay_are_taken_and_the_module_comes_back_unchanged(images, tmp
         ({"logits": "fp32"}, ()),
         ({"feature_encoding": "fp32"}, ()),
         ({"feature_encoding": "fp16"}, ("fold",)),
-        ({"head": "probe"}, ("fold",)),
         ({"views": 1}, ()),  # too short to win back a trial
     ],
 )
@@ -98,6 +97,38 @@ def test_a_way_that_moves_the_probabilities_is_left(images, tmp_path, machine):
     teacher.head.bias.data -= 200
     build(images, tmp_path / "centred", teacher, **OPTIONS)
     assert chosen(tmp_path / "centred") == ("bf16",)
+
+
+def test_a_probe_takes_bf16_only_where_its_features_vary_by_far_more(images, tmp_path, machine):
+    def backbone(offset):
+        torch.manual_seed(0)
+        last = nn.Linear(3, 8)
+        last.bias.data += offset
+        return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), last, nn.Linear(8, 3))
+
+    for name, offset, precision in (("fast", 0, "auto"), ("exact", 0, "fp32"), ("far", 99, "auto")):
+        teacher = backbone(offset)
+        build(images, tmp_path / name, teacher, head="probe", precision=precision, **OPTIONS)
+    assert (chosen(tmp_path / "fast"), chosen(tmp_path / "far")) == (("bf16",), ())
+    fast, exact = (rows_of(tmp_path / name) for name in ("fast", "exact"))
+    logits = (torch.stack([rows[key][1] for key in exact]) for rows in (fast, exact))
+    assert kdcache.losses.kd(*logits, 1.0) < speedups.MOST_KL
+
+
+def test_verify_allows_a_bf16_cache_one_stray_row_but_no_general_change(images, tmp_path, machine):
+    def changed(rows):
+        def scale(_, inputs, logits):
+            logits[rows] *= 1.1
+
+        (teacher := zoo.teacher()).register_forward_hook(scale)
+        return teacher
+
+    build(images, tmp_path / "fast", zoo.teacher(), **OPTIONS)
+    build(images, tmp_path / "exact", zoo.teacher(), precision="fp32", **OPTIONS)
+    assert kdcache.verify(tmp_path / "fast", changed(0))["largest_difference"] > 0.08
+    for cache, rows in (("fast", slice(None)), ("exact", 0)):
+        with pytest.raises(kdcache.KdcacheError, match="Its code has changed"):
+            kdcache.verify(tmp_path / cache, changed(rows))
 
 
 def test_first_layers_that_bf16_spoils_stay_in_fp32(images, tmp_path, machine):

@@ -21,6 +21,7 @@ from kdcache.inputs.image.views.draw import choose_canvas, plain_canvas
 from kdcache.inputs.image.views.render import RENDERER_VERSION
 from kdcache.inputs.scan import Samples
 from kdcache.inputs.source import Source
+from kdcache.models.placement import has_fast_bf16
 from kdcache.reading import LabelKind, Reading
 from kdcache.specs import Preprocessing, Views
 
@@ -105,7 +106,9 @@ class Images(Input[Preprocessing, Views]):
 
     def inference_batch(self, preprocessing: Preprocessing, device: torch.device) -> int:
         """A CPU is fastest while the activations stay in its caches; a GPU needs far more work."""
-        pixels = 1 << 18 if device.type == "cpu" else 1 << 23
+        pixels = 1 << 23
+        if device.type == "cpu":
+            pixels = 1 << 19 if has_fast_bf16(device) else 1 << 18
         return min(max(pixels // math.prod(preprocessing.size), 2), 1024)
 
 
