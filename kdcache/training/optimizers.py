@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from kdcache.models.placement import Placement
 from kdcache.models.taps import PENULTIMATE
 from kdcache.tasks.common.base import Network
 from kdcache.training.objective import Objective
@@ -27,8 +28,11 @@ class Muon(Optimizer):
     timm's own optimiser always iterates in bfloat16, which is many times slower on most CPUs.
     """
 
-    def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float) -> None:
+    def __init__(
+        self, parameters: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype
+    ) -> None:
         super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
+        self._dtype = dtype
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
@@ -44,10 +48,7 @@ class Muon(Optimizer):
                 [self._momentum(parameter).flatten(1) for parameter in parameters]
             )
             directions = zeropower_via_newtonschulz(
-                momenta,
-                _NEWTON_SCHULZ_STEPS,
-                _COEFFICIENTS,
-                dtype=torch.bfloat16 if momenta.is_cuda else torch.float32,
+                momenta, _NEWTON_SCHULZ_STEPS, _COEFFICIENTS, dtype=self._dtype
             )
             size = 0.2 * math.sqrt(max(momenta.shape[1:]))
             for parameter, direction in zip(parameters, directions, strict=True):
@@ -105,7 +106,7 @@ def _operations_to_train(network: Network) -> int:
     )
 
 
-def make_optimizers(objective: Objective, spec: RunSpec) -> list[Optimizer]:
+def make_optimizers(objective: Objective, spec: RunSpec, placement: Placement) -> list[Optimizer]:
     """Biases, normalisation layers and whatever the model names get no weight decay.
 
     A group's `boost` multiplies its rate.
@@ -136,7 +137,11 @@ def make_optimizers(objective: Objective, spec: RunSpec) -> list[Optimizer]:
     if spec.optimizer == "sgd":
         return [torch.optim.SGD(groups, spec.lr, momentum=0.9, nesterov=True, fused=True)]
     optimizers: list[Optimizer] = [torch.optim.AdamW(groups, spec.lr, fused=True)]
-    return optimizers + ([Muon(list(matrices), spec.lr, spec.weight_decay)] if matrices else [])
+    if matrices:
+        is_narrow = placement.device.type == "cuda" or placement.dtype == torch.bfloat16
+        dtype = torch.bfloat16 if is_narrow else torch.float32
+        optimizers.append(Muon(list(matrices), spec.lr, spec.weight_decay, dtype))
+    return optimizers
 
 
 def _new_parameters(objective: Objective) -> set[Tensor]:

@@ -26,7 +26,7 @@ class Stepper:
     ) -> None:
         """`module` is the objective, or the wrapper that shares its gradients among ranks."""
         self.objective, self.spec, self.placement, self._module = objective, spec, placement, module
-        self.optimizers = make_optimizers(objective, spec)
+        self.optimizers = make_optimizers(objective, spec, placement)
         self._compiled = _compiled_parts(objective) if spec.compile else None
         self.scaler = torch.GradScaler(
             placement.device.type, enabled=placement.dtype == torch.float16
