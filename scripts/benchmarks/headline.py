@@ -115,32 +115,32 @@ def accuracy(given: Namespace) -> Iterator[Table]:
 
 
 def sweep(given: Namespace) -> Iterator[Table]:
-    """Once, since it is long. kdcache's sweep also trains each student on labels alone."""
+    """Once, since it is long. A sweep also trains each student on labels alone."""
     work = _photos(given, "sweep", views=SWEEP_VIEWS)
-    images = max(sum(1 for _ in Path(work.data).glob("*/*")) // 2, _LIVE_IMAGES)
-    work = replace(
-        work, data=str(workloads.repeated_folder(Path(work.data), given.work / "half", images))
-    )
+    images = sum(1 for _ in Path(work.data).glob("*/*"))
     with tempfile.TemporaryDirectory() as out:
         cache, models = Path(out, "cache"), {"teacher": work.teacher, "data": work.data}
         built = command("build-cache", out=cache, **models, **work.options())
         options = work.distill_options() | {"epochs": SWEEP_EPOCHS, "student": SWEPT}
         swept = command("sweep", from_cache=cache, out=Path(out, "sweep"), **options)
     live = run_python("-c", "import timm, torchdistill.core.distillation; print(0)").seconds
+    alone, trained = 0.0, SWEEP_EPOCHS * 0.9 * images  # a sweep holds out a tenth to rank on
     for student in SWEPT:
-        started = time.perf_counter()
-        epochs = peers.torchdistill_live(replace(work, student=student), 0, _LIVE_IMAGES)
+        started, own = time.perf_counter(), replace(work, student=student)
+        epochs = peers.torchdistill_live(own, 0, _LIVE_IMAGES)
         live += time.perf_counter() - started
         next(epochs)  # warms up
-        live += SWEEP_EPOCHS * 0.9 * images / next(epochs)  # a sweep holds out a tenth to rank on
+        live += trained / next(epochs)
+        alone += trained / next(peers.plain_loop(own, 0))
+    ours = built.seconds + swept.seconds
     seconds = {
-        "kdcache build-cache, then sweep with its 4 baselines": built.seconds + swept.seconds,
+        "kdcache build-cache, then sweep with its baselines": ours,
         "of which build-cache": built.seconds,
-        f"torchdistill, live teacher (one batch of {_LIVE_IMAGES} timed, and scaled)": live,
+        "torchdistill with a live teacher, scaled": live,
+        "that, and the baselines in a plain loop, scaled": live + alone,
     }
-    first = built.seconds + swept.seconds
     yield Table(
         f"{len(SWEPT)} students, {SWEEP_EPOCHS} epochs, {images} photos, {SWEEP_VIEWS} views",
         ["seconds", "this / first row"],
-        {name: [f"{value:,.0f}", f"{value / first:.2f}"] for name, value in seconds.items()},
+        {name: [f"{value:,.0f}", f"{value / ours:.2f}"] for name, value in seconds.items()},
     )

@@ -18,6 +18,8 @@ def mean_where_known(
     loss: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, labels: Tensor
 ) -> Tensor:
     """The mean of an unreduced loss over the labels that are not NaN."""
+    if labels.is_cpu and not labels.sum().isnan():  # a GPU would have to wait for the answer
+        return loss(outputs.float(), labels).mean()
     known = ~labels.isnan()
     return (loss(outputs.float(), labels.nan_to_num()) * known).sum() / known.sum().clamp(min=1)
 
