@@ -2,7 +2,7 @@
 
 import shutil
 
-from common import FIXED, SEEDS, arguments, cifar_teacher, in_file_order, report, scored, write_list
+from common import FIXED, arguments, cifar_teacher, in_file_order, report, scored, write_list
 
 import kdcache
 
@@ -10,13 +10,14 @@ STUDENT, AUGMENT, EPOCHS = "convnet-16", "shift-flip", 60
 
 
 def main() -> None:
-    given = arguments(__doc__, "a folder with train/CLASS/N.png and test/CLASS/N.png")
+    given = arguments(__doc__, "a folder with train/CLASS/N.png and test/CLASS/N.png", seeded=True)
+    kdcache.keep_freed_memory()
     work, images = given.work, in_file_order(given.data / "train")[:5000]
     few, teacher = write_list(work / "first-5000.csv", images), cifar_teacher(given.data, work)
     options = FIXED | {"test": given.data / "test", "epochs": EPOCHS}
     alone = [
         scored(work / f"alone-{s}", kdcache.train, STUDENT, few, seed=s, augment=AUGMENT, **options)
-        for s in SEEDS
+        for s in given.seeds
     ]
     report("labels alone", alone)
     options |= {"recipe": "classification", "temperature": 4, "allow_few_views": True}
@@ -27,7 +28,7 @@ def main() -> None:
             name,
             [
                 scored(work / f"{name}-{s}", kdcache.distill, *inputs, seed=s, **chosen)
-                for s in SEEDS
+                for s in given.seeds
             ],
         )
 

@@ -16,12 +16,15 @@ SEEDS = (0, 1, 2)
 FIXED: dict[str, Any] = {"optimizer": "adamw", "lr": 6e-3, "weight_decay": 0.05}
 
 
-def arguments(description: str | None, data: str, parts: Sequence[str] = ()) -> argparse.Namespace:
+def arguments(
+    description: str | None, data: str, parts: Sequence[str] = (), seeded: bool = False
+) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=lambda path: Path(path).resolve(), help=data)
     parser.add_argument("--work", type=lambda path: Path(path).resolve(), required=True)
     if parts:
         parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    if seeded:
         parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     parsed = parser.parse_args()
     parsed.work.mkdir(parents=True, exist_ok=True)

@@ -182,7 +182,7 @@ STUDIES = {
 
 def main() -> None:
     folders = "a folder with cifar10/, flowers/, faces/, camvid/, bccd/ and FashionMNIST/"
-    given = arguments(__doc__, folders, list(STUDIES))
+    given = arguments(__doc__, folders, list(STUDIES), seeded=True)
     kdcache.keep_freed_memory()
     for name in given.only:
         for run in STUDIES[name](given.data, given.work):

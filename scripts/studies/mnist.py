@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from common import SEEDS, arguments, report, scored
+from common import arguments, report, scored
 
 import kdcache
 
@@ -11,9 +11,9 @@ STAGES = [f"feature_mse@block{n}:block{n}={0.5 / 3}" for n in (1, 2, 3)]
 LOSSES = {"logits": ["ce=0.5", "kd=0.5"], "features": ["ce=0.7", "kd=0.3", *STAGES]}
 
 
-def plain(work: Path, data: str) -> None:
+def plain(work: Path, data: str, seeds: list[int]) -> None:
     rows: dict[str, list[dict[str, float]]] = {}
-    for seed in SEEDS:
+    for seed in seeds:
         home = work / f"plain-{seed}"
         options = PLAIN | {"optimizer": "adamw", "seed": seed, "test": data}
         for name, model in (("teacher", "convnet-16"), ("alone", "convnet-8")):
@@ -32,5 +32,6 @@ def plain(work: Path, data: str) -> None:
 
 
 if __name__ == "__main__":
-    given = arguments(__doc__, "the folder that holds MNIST/raw")
-    plain(given.work, f"mnist:{given.data}")
+    given = arguments(__doc__, "the folder that holds MNIST/raw", seeded=True)
+    kdcache.keep_freed_memory()
+    plain(given.work, f"mnist:{given.data}", given.seeds)
