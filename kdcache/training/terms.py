@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
 from kdcache.errors import KdcacheError
-from kdcache.losses.catalogue import LOSSES, Loss, Term, get_recipe, parse_term
+from kdcache.losses.catalogue import LOSSES, Loss, Share, Term, get_recipe, parse_term
 from kdcache.models.stages import find_stages
 from kdcache.models.taps import Layer
 from kdcache.progress import say
@@ -64,9 +64,19 @@ def arrays_read(terms: Sequence[Term], supply: Supply) -> list[str]:
     return [name for name in dict.fromkeys(names) if name]
 
 
+def _shares(recipe: str, supply: Supply) -> Sequence[Share]:
+    """A recipe that leaves the classes to `kd` would waste the labels if it lost that term."""
+    shares = get_recipe(recipe)
+    names = [share.loss for share in shares]
+    if not supply.no_logits or "kd" not in names or "ce" in names or _missing(LOSSES["ce"], supply):
+        return shares
+    say(f"The {recipe} recipe uses ce in place of kd: {supply.no_logits}.")
+    return [replace(share, loss="ce") if share.loss == "kd" else share for share in shares]
+
+
 def _from_recipe(recipe: str, supply: Supply) -> list[Term]:
     terms = []
-    for share in get_recipe(recipe):
+    for share in _shares(recipe, supply):
         loss = LOSSES[share.loss]
         missing = _missing(loss, supply)
         if share.loss == "embedding" and not supply.array_for(loss, supply.teacher_embedding or ""):

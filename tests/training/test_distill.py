@@ -110,6 +110,15 @@ def test_a_recipe_equals_the_options_that_it_prints(images, tmp_path, recipe, ex
     assert spelled["epochs"][0]["loss"] == run["epochs"][0]["loss"]
 
 
+@pytest.mark.parametrize(("ignored", "expected"), [(False, ["ce", "rkd"]), (True, ["rkd"])])
+def test_labels_stand_in_for_logits_that_a_recipe_lacks(images, tmp_path, ignored, expected):
+    options = {"recipe": "face", "logits": "none", "ignore_labels": ignored}
+    options |= {"task": "embedding", "embedding_layer": "penultimate"}
+    build(images, tmp_path / "cache", views=1, **options)
+    run = kdcache.distill(tmp_path / "cache", "resnet8", tmp_path / "run", epochs=1)
+    assert [loss.partition("=")[0].partition("@")[0] for loss in run["losses"]] == expected
+
+
 def test_a_reduced_form_gives_the_loss_that_its_map_gives(images, tmp_path):
     terms = []
     for name, features in (("maps", ["body"]), ("reduced", ["body:attention", "body:pooled"])):
