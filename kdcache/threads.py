@@ -36,7 +36,7 @@ def map_in_threads(
             yield running.popleft().result()
 
 
-def share_out(work: Callable[[int], None], count: int, threaded: bool = True) -> None:
+def share_out(work: Callable[[int], object], count: int, threaded: bool = True) -> None:
     """Call `work` with each number below `count`. A thread takes a whole share of them at once."""
     shares = min(core_count(), count)
 

@@ -95,9 +95,9 @@ def test_a_step_never_waits_for_the_gpu(images, tmp_path, monkeypatch):
 def test_images_that_do_not_fit_on_the_gpu_are_kept_on_the_host(cache, monkeypatch):
     from kdcache.inputs.pool import Decoder
 
-    decoded, decode = [], Decoder.decode
+    decoded, decode = [], Decoder.decode_for
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (4 * 10_000, 1 << 30))
-    monkeypatch.setattr(Decoder, "decode", lambda *call: decoded.append(1) or decode(*call))
+    monkeypatch.setattr(Decoder, "decode_for", lambda *call: decoded.append(1) or decode(*call))
     on_gpu, on_cpu = (kdcache.CachedDataset(cache, 16, device=x) for x in ("cuda", "cpu"))
     for _ in range(2):
         decoded.clear()

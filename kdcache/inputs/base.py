@@ -16,6 +16,7 @@ from kdcache.inputs.source import Array, Content, Source
 from kdcache.models.model import Model
 from kdcache.reading import LabelKind, Reading
 from kdcache.specs import ModelKind, Witness
+from kdcache.transfer import to_device
 
 P = TypeVar("P", default=Any)  # how a model takes its inputs
 V = TypeVar("V", default=Any)  # how views are made
@@ -66,9 +67,9 @@ class Viewer(ABC, Generic[P]):
         """The lossy encoding that samples pass through, if any. A cache then holds them in it."""
         return None
 
-    def unpack(self, rows: Array, parameters: Array | None = None) -> Array:
+    def unpack(self, rows: Array, device: torch.device, parameters: Array | None = None) -> Tensor:
         """From a cache's rows of `plane` to what `decode` gave, as far as these views show it."""
-        return rows
+        return to_device(rows, device)
 
     @abstractmethod
     def decode(self, source: Source, key: str, content: Content) -> dict[str, Array]:

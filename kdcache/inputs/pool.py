@@ -11,7 +11,7 @@ from kdcache.errors import KdcacheError
 from kdcache.inputs.base import Planes, Viewer
 from kdcache.inputs.source import Array, Source, UnreadableError, are_worth_threads, content_hash
 from kdcache.threads import share_out
-from kdcache.transfer import staging, to_device
+from kdcache.transfer import HOST, bound_for, staging, to_device
 
 
 class Decoder:
@@ -22,19 +22,27 @@ class Decoder:
     ) -> None:
         self.source, self.keys, self.hashes, self.viewer = source, keys, hashes, viewer
         self._threaded = source.threaded and are_worth_threads(sizes)
+        self._example: dict[str, Array] = {}  # for the planes' shapes
 
     def content(self, samples: Array) -> Array:
         """The samples without their annotations."""
         return self.decode(samples)[self.viewer.plane]
 
     def decode(self, samples: Array) -> dict[str, Array]:
-        first = self._decode_one(int(samples[0]))
-        planes = {name: np.empty((len(samples), *a.shape), a.dtype) for name, a in first.items()}
+        return {name: plane.numpy() for name, plane in self.decode_for(HOST, samples).items()}
+
+    def decode_for(self, device: torch.device, samples: Array) -> Planes:
+        """On the host, ready to be sent to `device`."""
+        self._example = self._example or self._decode_one(int(samples[0]))
+        planes = {
+            name: bound_for(device, (len(samples), *values.shape), values.dtype)
+            for name, values in self._example.items()
+        }
+        arrays = {name: plane.numpy() for name, plane in planes.items()}
 
         def fill(position: int) -> None:
-            decoded = self._decode_one(int(samples[position])) if position else first
-            for name, values in decoded.items():
-                planes[name][position] = values
+            for name, values in self._decode_one(int(samples[position])).items():
+                arrays[name][position] = values
 
         share_out(fill, len(samples), self._threaded)
         return planes
@@ -71,7 +79,7 @@ class Pool:
     def __init__(self, decoder: Decoder, budget: int, device: torch.device) -> None:
         self.decoder, self._budget = decoder, budget
         self._device = staging(device)
-        self._host = Pool(decoder, budget, torch.device("cpu")) if device.type == "cuda" else None
+        self._host = Pool(decoder, budget, HOST) if device.type == "cuda" else None
         self._first = 0  # the sample that is kept in the first place
         self._kept: Planes = {}
         self._present: Array = np.zeros(0, bool)
@@ -95,7 +103,8 @@ class Pool:
             else:
                 self._kept[name] = torch.from_numpy(_shared(shape, values.dtype))
 
-    def get(self, samples: Array) -> Planes:
+    def get(self, samples: Array, destination: torch.device = HOST) -> Planes:
+        """A pool on the host can be told where they go next."""
         if not self._kept:
             self.reserve(self.decoder.decode(samples[:1]))
         present = self._present[samples]
@@ -108,14 +117,20 @@ class Pool:
         fitting = np.flatnonzero(
             (places >= 0) & (places < len(self._kept[self.decoder.viewer.plane]))
         )
-        order = np.argsort(np.concatenate([np.flatnonzero(present), np.flatnonzero(~present)]))
-        decoded = self._host.get(missing) if self._host else self.decoder.decode(missing)
+        order = np.cumsum(present) - 1  # of each among those kept, followed by those decoded
+        order[~present] = present.sum() + inverse
+        if self._host:
+            decoded = self._host.get(missing, self._device)
+        else:
+            decoded = self.decoder.decode_for(destination, missing)
         planes = {}
         for name, values in decoded.items():
             kept, fresh = self._kept[name], to_device(values, self._device)
             kept[to_device(places[fitting], self._device)] = self._take(fresh, fitting)
-            both = [self._take(kept, samples[present] - self._first), self._take(fresh, inverse)]
-            planes[name] = self._take(torch.cat(both), order)
+            if not np.array_equal(missing, samples):
+                old = self._take(kept, samples[present] - self._first)
+                fresh = self._take(torch.cat([old, fresh]), order)
+            planes[name] = fresh
         self._present[missing[fitting]] = True
         return planes
 

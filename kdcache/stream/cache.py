@@ -18,6 +18,7 @@ from kdcache.store.manifest import VIEWS, ArraySpec
 from kdcache.store.reader import Reader
 from kdcache.store.table import EMPTY_SLOT, SampleTable
 from kdcache.stream.base import Labels
+from kdcache.transfer import HOST
 
 _TAKE_IN = "Run build-cache again to take in the change; it needs no teacher pass."
 
@@ -122,7 +123,7 @@ class Cache:
             return self.decoder.content(samples)
         array, slots = self.arrays[self.viewer.plane], self.table.slots[samples].tolist()
         rows = [self.reader.read(array, 0, slot, 1)["values"] for slot in slots]
-        return self.viewer.unpack(np.concatenate(rows))
+        return self.viewer.unpack(np.concatenate(rows), HOST).numpy()
 
     def check_arrays(self, names: Sequence[str]) -> None:
         for name in names:

@@ -215,9 +215,12 @@ class ReplayStream(Stream):
         return Slab(views["samples"], views["partners"], views["values"], planes, targets, view)
 
     def _plane(self, name: str, parts: dict[str, Array], parameters: Array) -> Tensor:
-        rows = np.concatenate(list(parts.values()))
-        rows = self._viewer.unpack(rows, parameters) if name == self._viewer.plane else rows
-        return to_device(rows, staging(self.renderer.device))
+        rows, device = parts["values"], staging(self.renderer.device)
+        if name != self._viewer.plane:
+            return to_device(rows, device)
+        if len(parts["partners"]):
+            rows = np.concatenate([rows, parts["partners"]])
+        return self._viewer.unpack(rows, device, parameters)
 
     def _targets(self, slab: Slab) -> dict[str, Tensor]:
         return {

@@ -134,7 +134,7 @@ def test_lost_view_parameters_are_repaired_beside_the_jpegs(photos, tmp_path):
 def test_a_jpeg_library_that_differs_by_one_level_is_refused(photos, tmp_path, monkeypatch):
     build(photos, tmp_path / "cache", teacher(), embed_images=True, **OPTIONS)
     unpack = jpeg.unpack
-    monkeypatch.setattr(jpeg, "unpack", lambda *arguments: unpack(*arguments) | 1)
+    monkeypatch.setattr(jpeg, "unpack", lambda *given: unpack(*given).__ior__(1))
     with pytest.raises(KdcacheError, match="now gives other pixels"):
         kdcache.CachedDataset(tmp_path / "cache")
     with pytest.raises(KdcacheError, match="now gives other pixels"):
@@ -147,13 +147,14 @@ def test_a_stored_row_that_is_no_jpeg_of_the_canvas_is_refused():
     cut = jpeg.pack(np.zeros(canvas.shape, np.uint8), 2000)[:200]
     for row in (wider, cut, np.zeros(2000, np.uint8), wider[:161]):
         with pytest.raises(KdcacheError, match="not a JPEG of the cache's canvas"):
-            jpeg.unpack(row, canvas)
+            jpeg.unpack(row, np.empty(canvas.shape, np.uint8))
 
 
-def test_a_part_of_a_jpeg_has_the_pixels_of_the_whole():
-    canvas = Canvas(size=(50, 37), channels=3, crop_fraction=None)
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_part_of_a_jpeg_has_the_pixels_that_pillow_reads(channels):
+    canvas = Canvas(size=(50, 37), channels=channels, crop_fraction=None)
     row = jpeg.pack(np.random.default_rng(0).integers(0, 256, canvas.shape, np.uint8), 4000)
-    whole = np.asarray(Image.open(io.BytesIO(row.tobytes())))
+    whole = np.asarray(Image.open(io.BytesIO(row.tobytes()))).reshape(canvas.shape)
     for bottom in range(1, 51):
-        part = jpeg.unpack(row, canvas, (3, bottom // 3, 30, bottom))
-        assert np.array_equal(part, whole[bottom // 3 : bottom, 3:30])
+        part = jpeg.unpack(row, np.empty_like(whole), bottom)
+        assert np.array_equal(part[:bottom], whole[:bottom])

@@ -1,12 +1,13 @@
-"""A photo's canvas as a JPEG, in a row of fixed length with zeros after it."""
+"""A photo's canvas as a JPEG, in a row of fixed length with zeros after it.
 
-import io
+Through simplejpeg, because Pillow holds the GIL for too long for many threads to feed a GPU.
+"""
+
 import math
 import struct
-from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image
+import simplejpeg
 
 from kdcache.errors import KdcacheError
 from kdcache.inputs.source import Array, Source, UnreadableError
@@ -44,34 +45,32 @@ def row_bytes(canvas: Canvas) -> int:
 
 def pack(pixels: Array, length: int) -> Array:
     """At the best quality that fits."""
-    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    colours = ("GRAY", "Gray") if pixels.shape[2] == 1 else ("RGB", "420")
+    pixels = np.ascontiguousarray(pixels)
     for quality in _QUALITIES:
-        file = io.BytesIO()
-        image.save(file, "JPEG", quality=quality)
-        if file.tell() <= length:
-            return np.frombuffer(file.getvalue().ljust(length, b"\0"), np.uint8)
+        content = simplejpeg.encode_jpeg(pixels, quality, *colours, fastdct=False)
+        if len(content) <= length:
+            return np.frombuffer(content.ljust(length, b"\0"), np.uint8)
     raise UnreadableError(f"does not fit in a JPEG of {length:,} bytes")
 
 
-def unpack(row: Array, canvas: Canvas, edges: Sequence[int] | None = None) -> Array:
-    """The canvas, or just the part with these edges: left, top, right and bottom."""
-    height, width = canvas.size
-    left, top, right, bottom = edges or (0, 0, width, height)
-    content, mode = bytearray(row), "L" if canvas.channels == 1 else "RGB"
+def unpack(row: Array, pixels: Array, lines: int | None = None) -> Array:
+    """Fill `pixels`, a contiguous canvas, or at least that many of its first lines."""
+    content, (height, width, channels) = bytearray(row), pixels.shape
     try:
-        # The decoder trusts its caller about the size. Image.open would take a tenth longer.
         frame = _find_frame(content)
-        if _SHAPE.unpack_from(content, frame) != canvas.shape:
+        if _SHAPE.unpack_from(content, frame) != pixels.shape:
             raise ValueError("it has another size")
-        height = min(bottom + _COLOUR_REACH, height)  # it stops at the height that the file states
-        _SHAPE.pack_into(content, frame, height, width, canvas.channels)
-        image = Image.frombytes(mode, (width, height), content, "jpeg", mode, "")
-    except (ValueError, OSError, struct.error) as error:
+        # The decoder stops at the height that the file states, and objects to the rest if strict.
+        wanted = min((lines or height) + _COLOUR_REACH, height)
+        _SHAPE.pack_into(content, frame, wanted, width, channels)
+        colours = "GRAY" if channels == 1 else "RGB"
+        simplejpeg.decode_jpeg(content, colours, buffer=pixels, strict=wanted == height)
+    except (ValueError, struct.error) as error:
         raise KdcacheError(
             f"An embedded image is not a JPEG of the cache's canvas ({error}). Build a new cache."
         ) from None
-    part = image.crop((left, top, right, bottom)).tobytes()
-    return np.frombuffer(part, np.uint8).reshape(bottom - top, right - left, canvas.channels)
+    return pixels
 
 
 def _find_frame(content: bytearray) -> int:

@@ -17,7 +17,7 @@ from kdcache.inputs.image.views import draw
 from kdcache.inputs.image.views.augment import Augment, parse_augment
 from kdcache.inputs.image.views.geometry import cut_boxes, cut_masks
 from kdcache.inputs.image.views.parameters import MIX_GROUP
-from kdcache.inputs.image.views.render import render, shown_edges
+from kdcache.inputs.image.views.render import lines_shown, render
 from kdcache.inputs.image.views.tensors import send
 from kdcache.inputs.source import Array, Content, Source
 from kdcache.specs import (
@@ -32,6 +32,7 @@ from kdcache.specs import (
     Witness,
 )
 from kdcache.threads import share_out
+from kdcache.transfer import bound_for, to_device
 
 
 @dataclass(frozen=True)
@@ -68,21 +69,16 @@ class ImageViewer(Viewer[Preprocessing]):
     def packing(self) -> str | None:
         return "jpeg" if self.views.jpeg_bytes else None
 
-    def unpack(self, rows: Array, parameters: Array | None = None) -> Array:
+    def unpack(self, rows: Array, device: torch.device, parameters: Array | None = None) -> Tensor:
         if not self.packing:
-            return rows
+            return super().unpack(rows, device)
         canvas = self.views.canvas
-        pixels = np.empty((len(rows), *canvas.shape), np.uint8)
-        edges = [[0, 0, *canvas.size[::-1]]] * len(rows)
+        unpacked = bound_for(device, (len(rows), *canvas.shape), rows.dtype)
+        pixels, lines = unpacked.numpy(), [canvas.size[0]] * len(rows)
         if parameters is not None:
-            edges = shown_edges(parameters, *canvas.size).tolist()
-
-        def fill(position: int) -> None:
-            left, top, right, bottom = own = edges[position]
-            pixels[position, top:bottom, left:right] = jpeg.unpack(rows[position], canvas, own)
-
-        share_out(fill, len(rows))
-        return pixels
+            lines = lines_shown(parameters, *canvas.size).tolist()
+        share_out(lambda at: jpeg.unpack(rows[at], pixels[at], lines[at]), len(rows))
+        return to_device(unpacked, device)
 
     def decode(self, source: Source, key: str, content: Content) -> dict[str, Array]:
         canvas = self.views.canvas
@@ -90,7 +86,7 @@ class ImageViewer(Viewer[Preprocessing]):
         planes = {PIXELS: pixels, **source.annotations(key, canvas.size)}
         if length := self.views.jpeg_bytes:  # the teacher sees what will be stored
             planes[PACKED] = jpeg.pack(pixels, length)
-            planes[PIXELS] = jpeg.unpack(planes[PACKED], canvas)
+            planes[PIXELS] = jpeg.unpack(planes[PACKED], np.empty(canvas.shape, np.uint8))
         return planes
 
     def draw(self, rng: Any, sizes: Array, positions: Array | None = None) -> Array:

@@ -51,11 +51,10 @@ def _images(rows: Array) -> Array:
     return np.vstack([p.own_images(rows), p.partner_images(rows[partner_offsets(rows) != 0])])
 
 
-def shown_edges(rows: Array, height: int, width: int) -> Array:
-    """The left, top, right and bottom of the part of each canvas that `render` shows."""
-    corners, sides = np.hsplit(p.pixel_boxes(_images(rows), height, width), 2)
-    edges = np.hstack([corners[:, ::-1], (corners + sides)[:, ::-1]])
-    return edges.clip(0, [width, height, width, height])
+def lines_shown(rows: Array, height: int, width: int) -> Array:
+    """How far down `render` looks in each canvas."""
+    boxes = p.pixel_boxes(_images(rows), height, width)
+    return (boxes[:, 0] + boxes[:, 2]).clip(0, height)
 
 
 def _as_floats(views: Tensor) -> Tensor:
