@@ -26,8 +26,8 @@ def to_device(values: NDArray[Any] | torch.Tensor, device: torch.device) -> torc
     """Through pinned memory on CUDA, so that the host does not wait for the device."""
     if isinstance(values, np.ndarray):
         values = torch.from_numpy(np.ascontiguousarray(values))
-    if device.type != "cuda" or not values.is_cpu:
-        return values.to(device)
-    # A background thread starts on GPU 0, where pinning would give every rank a context.
-    with torch.cuda.device(device):
-        return values.pin_memory().to(device, non_blocking=True)
+    if device.type == "cuda" and values.is_cpu:
+        # A background thread starts on GPU 0, where pinning would give every rank a context.
+        with torch.cuda.device(device):
+            return values.pin_memory().to(device, non_blocking=True)
+    return values.to(device)

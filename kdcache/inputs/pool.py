@@ -22,7 +22,6 @@ class Decoder:
     ) -> None:
         self.source, self.keys, self.hashes, self.viewer = source, keys, hashes, viewer
         self._threaded = source.threaded and are_worth_threads(sizes)
-        self._example: dict[str, Array] = {}  # for the planes' shapes
 
     def content(self, samples: Array) -> Array:
         """The samples without their annotations."""
@@ -33,15 +32,16 @@ class Decoder:
 
     def decode_for(self, device: torch.device, samples: Array) -> Planes:
         """On the host, ready to be sent to `device`."""
-        self._example = self._example or self._decode_one(int(samples[0]))
+        first = self._decode_one(int(samples[0]))
         planes = {
             name: bound_for(device, (len(samples), *values.shape), values.dtype)
-            for name, values in self._example.items()
+            for name, values in first.items()
         }
         arrays = {name: plane.numpy() for name, plane in planes.items()}
 
         def fill(position: int) -> None:
-            for name, values in self._decode_one(int(samples[position])).items():
+            decoded = self._decode_one(int(samples[position])) if position else first
+            for name, values in decoded.items():
                 arrays[name][position] = values
 
         share_out(fill, len(samples), self._threaded)

@@ -24,7 +24,7 @@ from kdcache.stream.cache import Cache
 from kdcache.stream.encodings import encoding_of
 from kdcache.stream.order import Window, windows
 from kdcache.threads import map_in_threads, prefetch
-from kdcache.transfer import staging, to_device
+from kdcache.transfer import HOST, staging, to_device
 
 # Shares of the memory budget. Up to three windows exist at once; decoded samples get a half.
 _WINDOW_SHARE = 1 / 8
@@ -59,7 +59,7 @@ class ReplayStream(Stream):
         temperature: float = 1.0,
         jitter: bool = False,
     ) -> "ReplayStream":
-        device, pool = device or torch.device("cpu"), None
+        device, pool = device or HOST, None
         cache.check_arrays([VIEWS, *names, *(cache.sample_arrays if with_inputs else ())])
         if with_inputs:
             cache.check_samples()
