@@ -5,7 +5,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -27,13 +27,23 @@ def map_in_threads(
         yield from map(function, items)
         return
     with ThreadPoolExecutor(threads) as pool:
-        running: deque[Future[R]] = deque()
+        yield from map_in(pool, function, items, 2 * threads)
+
+
+def map_in(
+    pool: Executor, function: Callable[[T], R], items: Iterable[T], most: int
+) -> Iterator[R]:
+    """An item starts after the result `most` places before it is used. None outlasts the call."""
+    running: deque[Future[R]] = deque()
+    try:
         for item in items:
             running.append(pool.submit(function, item))
-            if len(running) >= 2 * threads:
+            if len(running) >= most:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+    finally:
+        wait(running)
 
 
 def share_out(work: Callable[[int], object], count: int, threaded: bool = True) -> None:

@@ -1,11 +1,12 @@
 import json
+import sys
 
 import pytest
 import torch
 
 import kdcache
 from tests import texts, zoo
-from tests.support import build, make_photos
+from tests.support import assert_same_rows, build, make_photos, rows_of
 
 pytestmark = pytest.mark.gpu
 
@@ -137,6 +138,35 @@ def test_embedded_photos_build_and_replay_on_a_gpu(tmp_path):
     built = build(photos, tmp_path / "cache", teacher, device="cuda", **options)
     assert built["arrays"]["pixels"]["encoding"] == "jpeg"
     assert kdcache.verify(tmp_path / "cache", teacher, device="cuda")["largest_difference"] < 0.01
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_processes_decode_what_threads_do(tmp_path, monkeypatch):
+    from kdcache.processes import Crew
+
+    photos, filled, fill = make_photos(tmp_path / "photos", 150, size=(120, 130)), [], Crew.fill
+    options = {"image_size": 112, "views": 2, "embed_images": True, "precision": "fp32"}
+    build(photos, tmp_path / "threads", zoo.teacher(), device="cuda", **options)
+    monkeypatch.setattr("kdcache.inputs.pool._SAMPLES_TO_FORK_FOR", 1)
+    monkeypatch.setattr("kdcache.processes._FEWEST_CORES", 1)
+    monkeypatch.setattr(Crew, "fill", lambda *call: filled.append(fill(*call)) or filled[-1])
+    build(photos, tmp_path / "processes", zoo.teacher(), device="cuda", **options)
+    assert filled and all(filled)
+    assert_same_rows(rows_of(tmp_path / "threads"), rows_of(tmp_path / "processes"), 1e-3)
+
+
+def test_large_copies_arrive_whole_while_the_gpu_is_busy():
+    from kdcache.transfer import bound_for, to_device
+
+    gpu, found = torch.device("cuda", 0), []
+    busy = torch.rand(2048, 2048, device=gpu)
+    for number in range(12):
+        sent = to_device(bound_for(gpu, (8 << 20,), "uint8").fill_(number), gpu)
+        found.append(sent[-1].clone())  # too early, unless it waits for the copy
+        busy @ busy @ busy
+        found.append(sent[0].clone())  # too late, if the next copy may take its memory
+        del sent
+    assert torch.stack(found).tolist() == [number // 2 for number in range(24)]
 
 
 def test_a_student_is_pruned_and_trained_for_int8_in_mixed_precision(stripes, tmp_path):

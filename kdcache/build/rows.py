@@ -1,6 +1,7 @@
 """Running the teacher over the missing units. Decoding runs ahead of it in the background."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -30,7 +31,7 @@ from kdcache.tasks.common.evidence import MIN_SAMPLES_TO_JUDGE, Evidence
 from kdcache.threads import prefetch
 from kdcache.transfer import to_device
 
-_BATCHES_AHEAD = 3
+_BATCHES_AHEAD, _BATCHES_DECODED_AT_ONCE = 3, 2
 _ROWS_MEASURED = 16
 
 
@@ -88,14 +89,13 @@ class RowMaker:
         self, request: Request, plan: Plan, panel: Panel, batch_size: int, to_judge: int
     ) -> None:
         """The first `to_judge` labelled samples come with evidence of what the teacher means."""
-        self._files, self._source, self._memory = (
-            request.files,
-            request.source,
-            request.options.memory,
-        )
+        self._files, self._memory = request.files, request.options.memory
         self._plan, self._panel, self._batch_size = plan, panel, batch_size
         spec, table, task = plan.manifest.spec, plan.table, panel.task
         self._viewers = [task.input.viewer(own.preprocessing, spec.views) for own in spec.teachers]
+        self._decoder = Decoder(
+            request.source, table.keys, table.hashes, table.sizes, self._viewers[0]
+        )
         self._labels = Labels.of(
             spec.labels, table.labels, table.values, spec.label_map, len(spec.classes)
         )
@@ -110,40 +110,46 @@ class RowMaker:
         return len(self._judged) < self._to_judge
 
     def rows(self, work: Sequence[BlockWork]) -> Generator[Rows, None, None]:
-        with closing(prefetch(self._inputs(work), _BATCHES_AHEAD)) as inputs:
+        with closing(self._inputs(work)) as made, closing(prefetch(made, _BATCHES_AHEAD)) as inputs:
             for item in inputs:
                 yield self._run_teacher(item) if item.names else item.rows
 
-    def _inputs(self, work: Sequence[BlockWork]) -> Iterator[_Input]:
+    def _inputs(self, work: Sequence[BlockWork]) -> Generator[_Input, None, None]:
+        """The first block is decoded as it is needed, and each other while the last is in use."""
         work = [item for item in work if item.missing]
-        following = self._pool(work[0].block) if work else None
-        for number, item in enumerate(work):
-            assert following
-            pool, waiting = following, np.zeros(0, int)
-            if number + 1 < len(work):
-                following = self._pool(work[number + 1].block)
-                waiting = np.flatnonzero(self._samples[work[number + 1].block] != EMPTY_SLOT)
-            # The first view decodes the block. The later ones have time to decode the next block.
-            step = -(-self._batch_size // max(len(item.missing) - 1, 1))
-            for order, (view, names) in enumerate(item.missing.items()):
-                for piece in self._unit(item, view, names, pool):
-                    yield piece
-                    if order and len(waiting) and piece.names:
-                        following.get(waiting[:step])
-                        waiting = waiting[step:]
+        pools = (self._pool(item.block) for item in work)
+        following, decoder = next(pools, None), ThreadPoolExecutor(1)
+        try:
+            for number, item in enumerate(work):
+                assert following
+                pool, following, live = following, next(pools, None), self._live(item.block)
+                decoding: list[Future[None]] = []
+                for view, names in item.missing.items():
+                    for piece in self._unit(item, view, names, pool):
+                        yield piece
+                        # Not sooner, because a user's Dataset may not bear two threads.
+                        if following and not decoding and pool.holds(live):
+                            batches = self._to_decode(work[number + 1].block)
+                            decoding = [decoder.submit(following.keep, x) for x in batches]
+                for batch in decoding:
+                    batch.result()
+        finally:
+            decoder.shutdown(cancel_futures=True)
+
+    def _live(self, block: int) -> Array:
+        return np.flatnonzero(self._samples[block] != EMPTY_SLOT)
+
+    def _to_decode(self, block: int) -> list[Array]:
+        live, step = self._live(block), _BATCHES_DECODED_AT_ONCE * self._batch_size
+        return [live[start : start + step] for start in range(0, len(live), step)]
 
     def _pool(self, block: int) -> Pool:
         """Indexed by position in the block."""
-        table, samples = self._plan.table, self._samples[block, : self._counts[block]]
-        keys = [table.keys[sample] for sample in samples]
-        decoder = Decoder(
-            self._source, keys, table.hashes[samples], table.sizes[samples], self._viewers[0]
-        )
+        decoder = self._decoder.of(self._samples[block, : self._counts[block]])
         return Pool(decoder, self._memory // 2, self._panel.device)
 
     def _unit(self, work: BlockWork, view: int, names: list[str], pool: Pool) -> Iterator[_Input]:
-        block, samples = work.block, self._samples[work.block]
-        live = np.flatnonzero(samples != EMPTY_SLOT)
+        block, samples, live = work.block, self._samples[work.block], self._live(work.block)
 
         def rows(positions: Array, arrays: dict[str, Tensor]) -> Rows:
             parts = {name: {"values": values.cpu()} for name, values in arrays.items()}

@@ -1,7 +1,8 @@
 """Decoded samples: each is checked against its hash, decoded once, and kept if it fits."""
 
-import mmap
+import copy
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,11 @@ import torch
 from kdcache.errors import KdcacheError
 from kdcache.inputs.base import Planes, Viewer
 from kdcache.inputs.source import Array, Source, UnreadableError, are_worth_threads, content_hash
+from kdcache.processes import Crew, are_worth_forking, shared_array
 from kdcache.threads import share_out
 from kdcache.transfer import HOST, bound_for, staging, to_device
+
+_SAMPLES_TO_FORK_FOR = 4096
 
 
 class Decoder:
@@ -20,8 +24,21 @@ class Decoder:
     def __init__(
         self, source: Source, keys: list[str], hashes: Array, sizes: Array, viewer: Viewer
     ) -> None:
-        self.source, self.keys, self.hashes, self.viewer = source, keys, hashes, viewer
+        self.viewer, self._numbers = viewer, np.arange(len(keys))
+        self._decode_one = partial(_decode, source, keys, hashes, viewer)
+        self._example: dict[str, Array] = {}  # a decoded sample, for its shapes
         self._threaded = source.threaded and are_worth_threads(sizes)
+        is_long = self._threaded and source.forkable and len(keys) >= _SAMPLES_TO_FORK_FOR
+        self._crew = Crew(self._decode_one) if is_long and are_worth_forking() else None
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def of(self, samples: Array) -> "Decoder":
+        """For these samples, by their place among them. It shares this one's processes."""
+        part = copy.copy(self)
+        part._numbers = self._numbers[samples]
+        return part
 
     def content(self, samples: Array) -> Array:
         """The samples without their annotations."""
@@ -32,33 +49,40 @@ class Decoder:
 
     def decode_for(self, device: torch.device, samples: Array) -> Planes:
         """On the host, ready to be sent to `device`."""
-        first = self._decode_one(int(samples[0]))
+        numbers = self._numbers[samples].tolist()
+        first = None if self._example else self._decode_one(numbers[0])
+        example = self._example = first or self._example
         planes = {
             name: bound_for(device, (len(samples), *values.shape), values.dtype)
-            for name, values in first.items()
+            for name, values in example.items()
         }
         arrays = {name: plane.numpy() for name, plane in planes.items()}
 
         def fill(position: int) -> None:
-            decoded = self._decode_one(int(samples[position])) if position else first
+            decoded = first if first and not position else self._decode_one(numbers[position])
             for name, values in decoded.items():
                 arrays[name][position] = values
 
-        share_out(fill, len(samples), self._threaded)
+        # Pillow's threads would keep the GIL from the one that launches the GPU's work.
+        if not (device.type == "cuda" and self._crew and self._crew.fill(arrays, numbers)):
+            share_out(fill, len(samples), self._threaded)
         return planes
 
-    def _decode_one(self, sample: int) -> dict[str, Array]:
-        key = self.keys[sample]
-        try:
-            content = self.source.read(key)
-            if content_hash(content) != self.hashes[sample]:
-                raise UnreadableError("has changed since it was first read")
-            return self.viewer.decode(self.source, key, content)
-        except UnreadableError as error:
-            raise KdcacheError(
-                f"{self.source.name_of(key)} {error}. Restore it, give the data's new place with "
-                "--data, or run build-cache again to take in the change."
-            ) from None
+
+def _decode(
+    source: Source, keys: list[str], hashes: Array, viewer: Viewer, sample: int
+) -> dict[str, Array]:
+    key = keys[sample]
+    try:
+        content = source.read(key)
+        if content_hash(content) != hashes[sample]:
+            raise UnreadableError("has changed since it was first read")
+        return viewer.decode(source, key, content)
+    except UnreadableError as error:
+        raise KdcacheError(
+            f"{source.name_of(key)} {error}. Restore it, give the data's new place with "
+            "--data, or run build-cache again to take in the change."
+        ) from None
 
 
 def _gpu_room(device: torch.device) -> int:
@@ -90,9 +114,9 @@ class Pool:
     def reserve(self, example: Mapping[str, Array], first: int = 0) -> None:
         """Set the memory aside. Workers forked after this share it, and fill it for each other."""
         budget = _gpu_room(self._device) if self._host else self._budget
-        count = len(self.decoder.keys)
+        count = len(self.decoder)
         capacity = min(count - first, budget // sum(x[0].nbytes for x in example.values()))
-        self._present, self._first = _shared((count,), np.dtype(bool)), first
+        self._present, self._first = shared_array((count,), np.dtype(bool)), first
         if self._host:
             self._host.reserve(example, capacity)
         for name, values in example.items():
@@ -101,7 +125,18 @@ class Pool:
                 dtype = torch.from_numpy(values).dtype
                 self._kept[name] = torch.empty(shape, dtype=dtype, device=self._device)
             else:
-                self._kept[name] = torch.from_numpy(_shared(shape, values.dtype))
+                self._kept[name] = torch.from_numpy(shared_array(shape, values.dtype))
+
+    def holds(self, samples: Array) -> bool:
+        """Whether `get` would decode none of them."""
+        if not self._kept:
+            return False
+        rest = samples[~self._present[samples]]
+        return not len(rest) or (self._host is not None and self._host.holds(rest))
+
+    def keep(self, samples: Array) -> None:
+        """Decode them now, for a later `get`."""
+        self.get(samples)
 
     def get(self, samples: Array, destination: torch.device = HOST) -> Planes:
         """A pool on the host can be told where they go next."""
@@ -109,9 +144,8 @@ class Pool:
             self.reserve(self.decoder.decode(samples[:1]))
         present = self._present[samples]
         if present.all():
-            return {
-                name: self._take(kept, samples - self._first) for name, kept in self._kept.items()
-            }
+            places = samples - self._first
+            return {name: self._take(x, places, destination) for name, x in self._kept.items()}
         missing, inverse = np.unique(samples[~present], return_inverse=True)
         places = missing - self._first
         fitting = np.flatnonzero(
@@ -129,18 +163,18 @@ class Pool:
             kept[to_device(places[fitting], self._device)] = self._take(fresh, fitting)
             if not np.array_equal(missing, samples):
                 old = self._take(kept, samples[present] - self._first)
-                fresh = self._take(torch.cat([old, fresh]), order)
+                fresh = self._take(torch.cat([old, fresh]), order, destination)
             planes[name] = fresh
         self._present[missing[fitting]] = True
         return planes
 
-    def _take(self, values: torch.Tensor, rows: Array) -> torch.Tensor:
-        if values.is_cpu:  # NumPy, because torch would start a second team of threads here
-            return torch.from_numpy(values.numpy().take(rows, axis=0))
-        return values[to_device(rows, self._device)]
-
-
-def _shared(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    # An anonymous map costs memory only as it is touched, and is not limited by /dev/shm.
-    count = int(np.prod(shape))
-    return np.frombuffer(mmap.mmap(-1, max(count * dtype.itemsize, 1)), dtype, count).reshape(shape)
+    def _take(
+        self, values: torch.Tensor, rows: Array, destination: torch.device = HOST
+    ) -> torch.Tensor:
+        if not values.is_cpu:
+            return values[to_device(rows, self._device)]
+        # NumPy, because torch would start a second team of threads. "raise" would copy twice.
+        array = values.numpy()
+        taken = bound_for(destination, (len(rows), *array.shape[1:]), array.dtype)
+        array.take(rows, axis=0, out=taken.numpy(), mode="clip")
+        return taken

@@ -123,6 +123,8 @@ class Source(ABC):
     default_augment: PresetName = "crop"
     # Whether reading is worth threads: true of files, whose decoders release the GIL.
     threaded = False
+    # Whether forked processes may read it: it keeps no open handle, and loads nothing large.
+    forkable = False
     # Whether classes named 0, 1, ... are a model's output numbers, and not mere names.
     numbers_are_meant = False
     labels_are_in_keys = False

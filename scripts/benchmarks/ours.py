@@ -51,10 +51,14 @@ def distill(
             yield statistics.median(map(truediv, samples[1:], seconds[1:]))
 
 
-def build(work: Workload, whole: bool = False) -> Iterator[float]:
-    """From the first batch decoded to the last shard committed, or all that follows the imports."""
+def build(work: Workload, whole: bool = False, kept: bool = False) -> Iterator[float]:
+    """From the first batch decoded to the last shard committed, or all that follows the imports.
+
+    With `kept`, the first becomes the workload's cache.
+    """
     while True:
-        with tempfile.TemporaryDirectory() as out:
+        with tempfile.TemporaryDirectory() as scratch:
+            out = work.cache if kept and not work.cache.exists() else scratch
             given = {"teacher": work.teacher, "data": work.data, "out": out}
             built = command("build-cache", code=work.code, **given, **work.options()).result
         yield built["rows_computed"] / built["seconds"] if whole else built["rows_per_second"]

@@ -181,7 +181,7 @@ def gpu(given: Namespace) -> Iterator[Heat]:
     distinct, images, batch, views = 8, 8, 4, 1
     if given.device == "cuda":
         room = room_for_samples(torch.device("cuda"), DEFAULT_MEMORY // 2)
-        distinct, images, batch, views = 2048, 3 * room // CANVAS_BYTES, 256, 2
+        distinct, images, batch, views = 2048, 3 * room // CANVAS_BYTES, 256, None  # the default
     photos = workloads.generated_folder(
         given.work / f"jpegs-{distinct}", distinct, (375, 500), ".jpg"
     )
@@ -201,7 +201,7 @@ def gpu(given: Namespace) -> Iterator[Heat]:
         device=given.device,
     )
     contestants = {
-        "kdcache build-cache": partial(ours.build, work),
+        "kdcache build-cache": partial(ours.build, work, kept=True),
         "teacher alone": partial(ours.teacher_alone, work, batch),
     }
     yield Heat("ViT-B/16, rows", contestants)

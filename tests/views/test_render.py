@@ -205,6 +205,18 @@ def test_rendering_keeps_its_precision_when_torch_is_asked_for_less():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("preset", ["crop", "imagenet"])
+@pytest.mark.parametrize(("canvas", "size"), [((300, 90), (16, 20)), ((110, 120), (96, 80))])
+def test_a_gpu_resizes_as_the_cpu_does_in_floats(preset, canvas, size, monkeypatch):
+    pixels, rows = drawn(preset, canvas)
+    monkeypatch.setattr(geometry, "_LARGE_SIDE", 1000)
+    difference = render(pixels.cuda(), rows, levels(size)).cpu() - render(
+        pixels, rows, levels(size)
+    )
+    assert difference.abs().max() < 0.01
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("augment", ["strong", EVERYTHING])
 @pytest.mark.parametrize("precision", ["ieee", "tf32"])
 def test_a_gpu_renders_the_same_in_few_operations(augment, precision):

@@ -87,7 +87,7 @@ def _is_wide(low: int, high: int) -> bool:
 class FileSource(ImageSource):
     """Keys are paths from `root`."""
 
-    threaded = True
+    threaded = forkable = True
 
     def __init__(self, request: Request, root: Path) -> None:
         super().__init__(request)

@@ -1,5 +1,7 @@
 """Where each pixel of a view comes from: for pixels, and the same for masks and boxes."""
 
+import math
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -60,22 +62,37 @@ def _resize_each(pixels: Tensor, boxes: Array, flips: Array, size: tuple[int, in
 
 def _resize_batch(pixels: Tensor, boxes: Array, flips: Array, size: tuple[int, int]) -> Tensor:
     count, height, width, channels = pixels.shape
-    edges = send(boxes.astype(np.float32), pixels)
-    vertical = _filters(edges[:, 0], edges[:, 2], height, size[0], np.zeros_like(flips))
-    horizontal = _filters(edges[:, 1], edges[:, 3], width, size[1], flips)
-    tall = product(vertical, pixels.float().view(count, height, -1))
-    tall = tall.view(count, size[0], width, channels).transpose(1, 2).reshape(count, width, -1)
-    return product(horizontal, tall).view(count, size[1], size[0], channels).transpose(1, 2)
+    tall = pixels.float().view(count, height, -1)
+    tall = _resize_lines(tall, boxes[:, 0], boxes[:, 2], size[0], np.zeros_like(flips))
+    wide = tall.view(count, size[0], width, channels).transpose(1, 2).reshape(count, width, -1)
+    wide = _resize_lines(wide, boxes[:, 1], boxes[:, 3], size[1], flips)
+    return wide.view(count, size[1], size[0], channels).transpose(1, 2)
 
 
-def _filters(start: Tensor, length: Tensor, source: int, target: int, flips: Array) -> Tensor:
-    """(N, target, source) triangle filters over [start, start + length), as Pillow's BILINEAR."""
-    start, length = start[:, None, None], length[:, None, None]
-    centres = start + send(_centres(target, flips), start)[:, :, None] * length
-    taps = torch.arange(source, device=start.device) + 0.5
-    weights = (taps - centres).abs_().div_(-(length / target).clamp(min=1)).add_(1).clamp_(min=0)
+def _resize_lines(
+    lines: Tensor, starts: Array, lengths: Array, target: int, flips: Array
+) -> Tensor:
+    """(N, source, M) to (N, target, M), by Pillow's BILINEAR filter over a range of each."""
+    count, source, _ = lines.shape
+    start, length = send(np.stack([starts, lengths]).astype(np.float32), lines)[:, :, None, None]
+    centres = start + send(_centres(target, flips), lines)[:, :, None] * length
+    reach = (length / target).clamp(min=1)
+    if lines.is_cuda:  # only the lines in reach: a product with all would mostly multiply zeros
+        steps = torch.arange(math.ceil(2 * max(lengths.max() / target, 1)), device=lines.device)
+        taps = (centres - reach + 0.5).floor_() + steps + 0.5
+    else:
+        taps = torch.arange(source, device=lines.device) + 0.5
+    weights = (taps - centres).abs_().div_(-reach).add_(1).clamp_(min=0)
     weights.mul_((taps > start) & (taps < start + length))
-    return weights.div_(weights.sum(dim=2, keepdim=True))
+    weights.div_(weights.sum(dim=2, keepdim=True))
+    if not lines.is_cuda:
+        return product(weights, lines)
+    firsts = send(np.arange(count)[:, None, None] * source, lines)
+    chosen = (taps.long().clamp_(0, source - 1) + firsts).flatten(0, 1)
+    sums = F.embedding_bag(
+        chosen, lines.flatten(0, 1), mode="sum", per_sample_weights=weights.flatten(0, 1)
+    )
+    return sums.view(count, target, -1)
 
 
 def _centres(count: int, flips: Array) -> Array:
