@@ -12,7 +12,7 @@ from kdcache.build.plan import Plan
 from kdcache.build.request import Request
 from kdcache.build.rows import RowMaker, Rows
 from kdcache.build.scoring import later_column_bytes
-from kdcache.build.sink import Sink, bytes_in_flight
+from kdcache.build.sink import Sink, batches_waiting, bytes_in_flight
 from kdcache.build.trial import Trial
 from kdcache.build.work import merge_journals, teacher_rows
 from kdcache.errors import DamagedCacheError, KdcacheError
@@ -50,7 +50,8 @@ def execute(
     files, manifest, started = request.files, plan.manifest, time.perf_counter()
     judges = world.is_lead and manifest.ready is None and audit.is_checked(manifest.spec)
     to_judge = min(_SAMPLES_TO_JUDGE, manifest.data.labelled) * judges
-    maker = RowMaker(request, plan, panel, teacher_batch_size(request, panel, plan), to_judge)
+    batch_size = teacher_batch_size(request, panel, plan)
+    maker = RowMaker(request, plan, panel, batch_size, to_judge)
     own_work = [item for item in plan.work if item.missing][world.rank :: world.size]
     with closing(maker.rows(own_work)) as rows:
         trial = Trial(rows, plan, request.source)
@@ -73,8 +74,11 @@ def execute(
         world.barrier()
         sink = Sink(files, plan, request.source, (item.commit for item in own_work))
         total = teacher_rows(manifest, plan.table, own_work)
+        # A GPU does many batches while one shard is saved. Its images leave the host's share free.
+        room = request.options.memory // 8 if panel.device.type == "cuda" else 0
+        waiting = batches_waiting(manifest, batch_size, room)
         with progress("Running the teacher", total, "rows") as advance:
-            computed = sink.write(_counted(chain(trial.emptied(), rows), advance))
+            computed = sink.write(_counted(chain(trial.emptied(), rows), advance), waiting)
     return Executed(plan, sum(world.gather(computed)), time.perf_counter() - started)
 
 

@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -165,20 +166,29 @@ class RowMaker:
                 self._arrays[VIEWS], view, start, count
             )
             parameters = stored["values"][live]
-        if embedded := [name for name in names if not self._arrays[name].per_view]:
-            for start in range(0, len(live), self._batch_size):
-                positions = live[start : start + self._batch_size]
-                planes = as_stored(pool.get(positions), self._viewers[0])
-                yield _Input(rows(positions, {name: planes[name] for name in embedded}))
-        if wanted := from_teacher(self._plan.manifest, names):
+
+        def taught(wanted: list[str]) -> Iterator[_Input]:
             partners = live + self._viewers[0].mixing(parameters)[0]
             usable = np.flatnonzero(samples[partners] != EMPTY_SLOT)
-            batches = -(-len(usable) // self._batch_size)
+            batches = -(-len(usable) // self._batch_size) if wanted else 0
             for number, chosen in enumerate(np.array_split(usable, batches) if batches else ()):
                 planes = pool.get(with_partners(live[chosen], partners[chosen]))
                 yield _Input(
                     rows(live[chosen], {}), wanted, parameters[chosen], planes, number == 0
                 )
+
+        def copied(embedded: list[str]) -> Iterator[_Input]:
+            for start in range(0, len(live) if embedded else 0, self._batch_size):
+                positions = live[start : start + self._batch_size]
+                planes = as_stored(pool.get(positions), self._viewers[0])
+                yield _Input(rows(positions, {name: planes[name] for name in embedded}))
+
+        # In turns, so that the trial meets the teacher, and the teacher works while they are saved.
+        for turn in zip_longest(
+            taught(from_teacher(self._plan.manifest, names)),
+            copied([name for name in names if not self._arrays[name].per_view]),
+        ):
+            yield from filter(None, turn)
         yield _Input(
             Rows(block, view, live[:0], live[:0], {name: {} for name in names}, ends_unit=True)
         )

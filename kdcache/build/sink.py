@@ -15,7 +15,7 @@ from kdcache.store.manifest import LOGITS, Manifest
 from kdcache.store.writer import UnitWriter
 from kdcache.threads import drain
 
-_BATCHES_WAITING = 8
+_BATCHES_WAITING, _MOST_BATCHES_WAITING = 8, 64
 _FLOAT_COPIES = 4  # of an output, between the teacher's layer and its encoding
 
 
@@ -25,6 +25,12 @@ def bytes_in_flight(manifest: Manifest) -> int:
         _FLOAT_COPIES * 4 * math.prod(array.shape) + (_BATCHES_WAITING + 2) * array.row_bytes
         for array in manifest.planned.arrays.values()
     )
+
+
+def batches_waiting(manifest: Manifest, batch_size: int, room: int) -> int:
+    """How many may wait for the disk, given `room` bytes beyond those in flight."""
+    batch_bytes = batch_size * sum(array.row_bytes for array in manifest.planned.arrays.values())
+    return min(_BATCHES_WAITING + room // batch_bytes, _MOST_BATCHES_WAITING)
 
 
 def check_values(rows: Rows, plan: Plan, source: Source) -> None:
@@ -58,9 +64,9 @@ class Sink:
         self._writers: dict[str, UnitWriter] = {}
         self._errors: dict[str, dict[str, float]] = {}
 
-    def write(self, rows: Iterable[Rows]) -> int:
+    def write(self, rows: Iterable[Rows], waiting: int = _BATCHES_WAITING) -> int:
         """Returns how many of them the teacher ran on."""
-        drain(rows, self._take, _BATCHES_WAITING)
+        drain(rows, self._take, waiting)
         self._close_log()
         return self._computed
 

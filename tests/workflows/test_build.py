@@ -321,3 +321,14 @@ def test_large_outputs_shrink_the_batch_to_fit_the_memory_budget(shared, tmp_pat
         largest[memory] = max(sizes)
     row = 6 * 16 * 16  # values, each held several times as a float and in waiting batches
     assert largest["1MB"] * row * 26 <= 1e6 / 2 < largest["4GB"] * row * 26
+
+
+def test_embedded_images_do_not_crowd_the_teacher_out_of_the_trial(images, tmp_path, monkeypatch):
+    monkeypatch.setattr("kdcache.build.trial._MOST_BYTES", 40 * 16 * 16 * 3)  # under one block's
+    options = {"embed_images": True, "augment": "none", "batch_size": 8}
+    assert build(images, tmp_path / "cache", dry_run=True, **options)["seconds"] > 0
+    teacher = zoo.teacher()
+    teacher.register_forward_hook(lambda module, inputs, logits: logits.roll(1, 1))
+    with pytest.raises(KdcacheError, match="--allow-low-accuracy"):
+        build(images, tmp_path / "cache", teacher, **options)
+    assert not (tmp_path / "cache").exists()
