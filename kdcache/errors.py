@@ -5,10 +5,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from importlib import import_module
-from typing import Any, ParamSpec, TypeVar
-
-P = ParamSpec("P")
-R = TypeVar("R")
+from typing import Any
 
 
 class KdcacheError(Exception):
@@ -23,7 +20,7 @@ class DamagedCacheError(KdcacheError):
     """A file of a cache is not what was written."""
 
 
-def public(call: Callable[P, R]) -> Callable[P, R]:
+def public[**P, R](call: Callable[P, R]) -> Callable[P, R]:
     """A file that the system refuses is bad input too, wherever a public call meets it."""
 
     @functools.wraps(call)

@@ -1,7 +1,7 @@
 """The Python calls' keywords, for editors. Written by scripts/write_keywords.py."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from kdcache.specs import Location
 
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 else:
     Device = Any
 
-LossArgument: TypeAlias = str | Callable[..., Any]
+type LossArgument = str | Callable[..., Any]
 
 
 class BuildKeywords(TypedDict, total=False):

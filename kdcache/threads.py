@@ -6,10 +6,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
-from typing import TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 def core_count() -> int:
@@ -18,7 +14,7 @@ def core_count() -> int:
     return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
 
 
-def map_in_threads(
+def map_in_threads[T, R](
     function: Callable[[T], R], items: Iterable[T], threaded: bool = True, threads: int = 0
 ) -> Iterator[R]:
     """Like `map`, in order, with a bounded number of results waiting."""
@@ -30,7 +26,7 @@ def map_in_threads(
         yield from map_in(pool, function, items, 2 * threads)
 
 
-def map_in(
+def map_in[T, R](
     pool: Executor, function: Callable[[T], R], items: Iterable[T], most: int
 ) -> Iterator[R]:
     """An item starts after the result `most` places before it is used. None outlasts the call."""
@@ -58,7 +54,7 @@ def share_out(work: Callable[[int], object], count: int, threaded: bool = True) 
         pass
 
 
-def prefetch(items: Iterable[T], depth: int) -> Generator[T, None, None]:
+def prefetch[T](items: Iterable[T], depth: int) -> Generator[T, None, None]:
     """Iterate in a background thread, with at most `depth` items made or being made ahead."""
     ready: queue.SimpleQueue[tuple[T] | BaseException | None] = queue.SimpleQueue()
     room = threading.Semaphore(depth)
@@ -89,7 +85,7 @@ def prefetch(items: Iterable[T], depth: int) -> Generator[T, None, None]:
             thread.join()
 
 
-def drain(items: Iterable[T], consume: Callable[[T], None], depth: int) -> None:
+def drain[T](items: Iterable[T], consume: Callable[[T], None], depth: int) -> None:
     """Iterate on this thread and consume on another, in order. The first error stops both."""
     failed = threading.Event()
 

@@ -1,7 +1,7 @@
 """Whether a cache holds its own samples, and in what form."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -13,7 +13,6 @@ from kdcache.specs import AnyPreprocessing
 from kdcache.store.arrays import Array
 from kdcache.store.manifest import ArraySpec, Part
 
-T = TypeVar("T")
 # While most samples fit in memory, decoding the rest costs little more than unpacking them all.
 _TOO_MANY = 1.5
 
@@ -42,7 +41,7 @@ def choose_views(
     return views
 
 
-def as_stored(planes: Mapping[str, T], viewer: Viewer) -> dict[str, T]:
+def as_stored[T](planes: Mapping[str, T], viewer: Viewer) -> dict[str, T]:
     stored = dict(planes)
     if viewer.packing:
         stored[viewer.plane] = stored.pop(PACKED)

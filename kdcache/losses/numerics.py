@@ -2,15 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any
 
 import torch
 from torch import Tensor
 
-P = ParamSpec("P")
 
-
-def precise(loss: Callable[P, Tensor]) -> Callable[P, Tensor]:
+def precise[**P](loss: Callable[P, Tensor]) -> Callable[P, Tensor]:
     """Run a loss outside autocast, with its inputs in float32, or in float64 if one of them is."""
 
     @functools.wraps(loss)

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
@@ -30,7 +30,6 @@ Dtype = Literal["uint8", "uint16", "int32", "int64", "float16", "float32"]
 SafeName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$", max_length=200)]
 Shape = Annotated[tuple[Annotated[int, Field(ge=1)], ...], Field(max_length=6)]
 Rows = Annotated[int, Field(ge=1, le=MAX_BLOCK_SIZE)]
-S = TypeVar("S", bound=Spec)
 
 
 def power_of_two_below(limit: float) -> int:
@@ -161,7 +160,7 @@ def seal(document: Spec) -> bytes:
     return json.dumps(body | {"checksum": digest(_canonical(body))}, separators=(",", ":")).encode()
 
 
-def unseal(kind: type[S], content: bytes, where: str) -> S:
+def unseal[S: Spec](kind: type[S], content: bytes, where: str) -> S:
     try:
         body = json.loads(content)
         version = body["format"]

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import distributed
@@ -15,7 +15,6 @@ from torch import distributed
 from kdcache.errors import KdcacheError, reason
 from kdcache.stream.order import Share
 
-T = TypeVar("T")
 # One rank may scan or verify for hours while the others wait. A dead rank is noticed at once.
 _PATIENCE = timedelta(days=7)
 
@@ -34,14 +33,14 @@ class World:
     def share(self) -> Share:
         return Share(self.rank, self.size)
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value, self.group)
         return values
 
-    def from_lead(self, value: T | None) -> T:
+    def from_lead[T](self, value: T | None) -> T:
         box = [value]
         if self.size > 1:
             distributed.broadcast_object_list(box, 0, self.group)

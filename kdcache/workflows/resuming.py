@@ -1,7 +1,7 @@
 """What `train` and `distill` do before they plan: take up an unfinished run's settings."""
 
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from kdcache.config import FitOptions
 from kdcache.errors import as_path
@@ -9,10 +9,10 @@ from kdcache.models.runs import RunInfo
 from kdcache.specs import Location
 from kdcache.training.run_folder import check_free, unfinished_run
 
-Options = TypeVar("Options", bound=FitOptions)
 
-
-def take_up(out: Location, options: Options) -> tuple[Path, Options, RunInfo | None]:
+def take_up[Options: FitOptions](
+    out: Location, options: Options
+) -> tuple[Path, Options, RunInfo | None]:
     """Each option that is left out keeps the value that it has in an unfinished run in `out`."""
     path = Path(as_path(out, "out"))
     check_free(path, options.overwrite)

@@ -124,7 +124,6 @@ def save_two_towers(folder, family):
     return both
 
 
-@pytest.mark.skipif(hf.__version__ < "5", reason="its tokenizer is made in the newer way")
 @pytest.mark.parametrize("family", ["CLIP", "Siglip"])
 def test_zero_shot_gives_the_models_own_logits(tmp_path, family):
     both = save_two_towers(tmp_path, family)

@@ -148,7 +148,7 @@ class PackedCorpus(Corpus):
             except UnreadableError as error:
                 self._rows[key] = error
                 continue
-            following = np.append(np.where(is_answer, ids, PAD)[1:], PAD).astype(np.int32)
+            following = np.r_[np.where(is_answer, ids, PAD)[1:], PAD].astype(np.int32)
             self._rows[key] = np.stack([ids, following])[:, : tokenizing.max_length]
             self.truncated += len(ids) > tokenizing.max_length
 
