@@ -1,8 +1,6 @@
 """Forked processes that fill arrays, for work that holds the GIL too long for many threads."""
 
 import gc
-import math
-import mmap
 import multiprocessing
 import os
 import signal
@@ -14,11 +12,11 @@ from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from kdcache.errors import reason
 from kdcache.progress import say
+from kdcache.sharing import SharedArray
 from kdcache.threads import core_count, map_in
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -27,12 +25,6 @@ _FEWEST_CORES, _MOST_PROCESSES = 6, 32
 _ROWS_A_TASK = 4
 
 _job: tuple[Callable[[int], Arrays], Arrays]  # set in each forked process
-
-
-def shared_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Zeros that forked processes share. They take memory only when touched, and no /dev/shm."""
-    count = math.prod(shape)
-    return np.frombuffer(mmap.mmap(-1, max(count * dtype.itemsize, 1)), dtype, count).reshape(shape)
 
 
 def are_worth_forking() -> bool:
@@ -69,7 +61,7 @@ class Crew:
         trays = 2 * self._count  # a task has its own until its rows have been copied out
         if self._pool is None:
             self._trays = {
-                name: shared_array((trays, _ROWS_A_TASK, *values.shape[1:]), values.dtype)
+                name: SharedArray((trays, _ROWS_A_TASK, *values.shape[1:]), values.dtype).values
                 for name, values in arrays.items()
             }
             context = multiprocessing.get_context("fork")

@@ -11,7 +11,8 @@ import torch
 from kdcache.errors import KdcacheError
 from kdcache.inputs.base import Planes, Viewer
 from kdcache.inputs.source import Array, Source, UnreadableError, are_worth_threads, content_hash
-from kdcache.processes import Crew, are_worth_forking, shared_array
+from kdcache.processes import Crew, are_worth_forking
+from kdcache.sharing import SharedArray
 from kdcache.threads import share_out
 from kdcache.transfer import HOST, bound_for, staging, to_device
 
@@ -105,18 +106,23 @@ class Pool:
         self._device = staging(device)
         self._host = Pool(decoder, budget, HOST) if device.type == "cuda" else None
         self._first = 0  # the sample that is kept in the first place
+        self._shared: dict[str, SharedArray] = {}  # on the host, the memory of `_kept`
         self._kept: Planes = {}
-        self._present: Array = np.zeros(0, bool)
+        self._present: SharedArray  # made by `reserve`
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_kept": {}, "_present": np.zeros(0, bool)}
+        return vars(self) | {"_kept": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._kept = {name: torch.from_numpy(x.values) for name, x in self._shared.items()}
 
     def reserve(self, example: Mapping[str, Array], first: int = 0) -> None:
-        """Set the memory aside. Workers forked after this share it, and fill it for each other."""
+        """Set the memory aside. Workers started after this share it, and fill it for each other."""
         budget = _gpu_room(self._device) if self._host else self._budget
         count = len(self.decoder)
         capacity = min(count - first, budget // sum(x[0].nbytes for x in example.values()))
-        self._present, self._first = shared_array((count,), np.dtype(bool)), first
+        self._present, self._first = SharedArray((count,), np.dtype(bool)), first
         if self._host:
             self._host.reserve(example, capacity)
         for name, values in example.items():
@@ -125,13 +131,14 @@ class Pool:
                 dtype = torch.from_numpy(values).dtype
                 self._kept[name] = torch.empty(shape, dtype=dtype, device=self._device)
             else:
-                self._kept[name] = torch.from_numpy(shared_array(shape, values.dtype))
+                self._shared[name] = SharedArray(shape, values.dtype)
+                self._kept[name] = torch.from_numpy(self._shared[name].values)
 
     def holds(self, samples: Array) -> bool:
         """Whether `get` would decode none of them."""
         if not self._kept:
             return False
-        rest = samples[~self._present[samples]]
+        rest = samples[~self._present.values[samples]]
         return not len(rest) or (self._host is not None and self._host.holds(rest))
 
     def keep(self, samples: Array) -> None:
@@ -142,7 +149,7 @@ class Pool:
         """A pool on the host can be told where they go next."""
         if not self._kept:
             self.reserve(self.decoder.decode(samples[:1]))
-        present = self._present[samples]
+        present = self._present.values[samples]
         if present.all():
             places = samples - self._first
             return {name: self._take(x, places, destination) for name, x in self._kept.items()}
@@ -165,7 +172,7 @@ class Pool:
                 old = self._take(kept, samples[present] - self._first)
                 fresh = self._take(torch.cat([old, fresh]), order, destination)
             planes[name] = fresh
-        self._present[missing[fitting]] = True
+        self._present.values[missing[fitting]] = True
         return planes
 
     def _take(

@@ -46,7 +46,7 @@ def rates(work: Callable[[], int], at_least: float = 1.5) -> Iterator[float]:
 
 def _next_round(contestant: Contestant) -> tuple[float, float]:
     if not _running:
-        multiprocessing.set_start_method("fork", force=True)  # what a DataLoader gets on Linux
+        multiprocessing.set_start_method("fork", force=True)  # a DataLoader's quickest start
         _running.append(contestant())
     rate = next(_running[0])
     peak = max(

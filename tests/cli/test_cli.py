@@ -12,6 +12,18 @@ from kdcache.workflows import demo
 from tests.support import TEACHER, ZOO, make_images
 
 ROOT = Path(__file__).parents[2]
+AROUND_A_LOOP = """
+import copy, sys
+sys.path.append({root!r})
+from tests import zoo
+student = zoo.student(3)
+untrained = copy.deepcopy(student)
+{code}
+if __name__ == "__main__":
+    batch = next(iter(kdcache.CachedDataset("cache.zarr")))
+    for model in (untrained, student.cpu()):
+        print(kdcache.losses.kd(model(batch.images), batch.logits).item())
+"""
 
 
 @pytest.fixture
@@ -136,14 +148,12 @@ def test_the_documented_commands_run(run, page):
 
 
 @pytest.mark.parametrize("example", range(2))
-def test_the_examples_of_an_own_loop_learn(cache, tmp_path, monkeypatch, example):
-    import kdcache
-    from tests import zoo
-
-    monkeypatch.chdir(tmp_path)
-    Path("cache.zarr").symlink_to(cache)
-    student, batch = zoo.student(3), next(iter(kdcache.CachedDataset(cache)))
-    before = kdcache.losses.kd(student(batch.images), batch.logits)
+def test_the_examples_of_an_own_loop_learn(cache, tmp_path, example):
+    """As a script, because its DataLoader's workers import it."""
+    (tmp_path / "cache.zarr").symlink_to(cache)
     code = documented("docs/own-loop.md", "python")[example]
-    exec(code.replace("num_workers=2", "num_workers=0"), {"student": student})
-    assert kdcache.losses.kd(student.cpu()(batch.images), batch.logits) < before
+    (tmp_path / "loop.py").write_text(AROUND_A_LOOP.format(root=str(ROOT), code=code))
+    done = subprocess.run([sys.executable, "loop.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    before, after = map(float, done.stdout.split()[-2:])
+    assert after < before

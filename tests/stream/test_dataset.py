@@ -1,4 +1,6 @@
 import pickle
+import shutil
+import sys
 
 import pytest
 import torch
@@ -22,7 +24,7 @@ def test_the_student_sees_what_the_teacher_saw(images, tmp_path, augment):
 
 @pytest.mark.parametrize(
     ("workers", "context", "persistent"),
-    [(0, None, False), (3, "fork", False), (2, "fork", True), (2, "spawn", True)],
+    [(0, None, False), (3, "fork", False), (2, "forkserver", True), (2, "spawn", True)],
 )
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_each_row_comes_once_and_views_advance_by_themselves(
@@ -54,6 +56,19 @@ def test_each_row_comes_once_and_views_advance_by_themselves(
                 torch.testing.assert_close(
                     batch.features["stem:map"], teacher.stem(batch.images), rtol=0, atol=0.01
                 )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, each worker has its own")
+@pytest.mark.parametrize("context", ["fork", "forkserver", "spawn"])
+def test_workers_share_decoded_images(images, tmp_path, context):
+    build(images, tmp_path / "cache", views=1)
+    dataset = CachedDataset(tmp_path / "cache", batch_size=45, shuffle=False)
+    expected = next(iter(CachedDataset(tmp_path / "cache", batch_size=90, shuffle=False))).images
+    loader = DataLoader(dataset, None, num_workers=1, multiprocessing_context=context)
+    assert torch.equal(torch.cat([batch.images for batch in loader]), expected)
+    shutil.rmtree(images)
+    for served in (dataset, loader):
+        assert torch.equal(torch.cat([batch.images for batch in served]), expected)
 
 
 @pytest.mark.parametrize("embed", [False, True])
@@ -91,7 +106,8 @@ def test_ranks_get_disjoint_rows(cache):
 def test_a_pickled_dataset_goes_on_from_the_same_epoch(cache):
     dataset = CachedDataset(cache)
     list(dataset)
-    assert next(iter(pickle.loads(pickle.dumps(dataset)))).view == 1
+    copied = next(iter(pickle.loads(pickle.dumps(dataset))))
+    assert copied.view == 1 and torch.equal(copied.images, next(iter(dataset)).images)
 
 
 def test_a_dataset_object_is_embedded_and_a_factory_is_asked_for(tmp_path):
