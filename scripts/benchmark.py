@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--cifar", type=Path, help="32x32 images in class folders")
     parser.add_argument("--previous", type=absolute, help="a checkout of a release to race against")
     parser.add_argument(
-        "--views", type=int, default=3, help="of each photo, in the accuracy section"
+        "--views", type=int, default=12, help="of each photo, in the accuracy section"
     )
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--only", nargs="+", choices=SECTIONS)

@@ -52,6 +52,24 @@ def test_the_teacher_sees_the_jpeg_that_is_stored(tmp_path, augment, mode):
     assert kdcache.verify(cache, model)["largest_difference"] < 1e-4
 
 
+@pytest.mark.parametrize("augment", ["imagenet", "strong", "crop=0.1,shift=0.5"])
+def test_lines_that_are_left_undecoded_never_show(photos, tmp_path, monkeypatch, augment):
+    options = OPTIONS | {"augment": augment, "views": 8}
+    build(photos, tmp_path / "cache", teacher(), embed_images=True, **options)
+    unpack, spoilt = jpeg.unpack, []
+
+    def spoiling(row, pixels, lines=None):
+        unpack(row, pixels, lines)
+        if lines:
+            pixels[lines:] = 255
+            spoilt.append(len(pixels) - lines)
+        return pixels
+
+    monkeypatch.setattr(jpeg, "unpack", spoiling)
+    assert_teacher_saw_what_is_served(tmp_path / "cache", memory="1MB")
+    assert any(spoilt)
+
+
 def test_even_noise_takes_at_most_45_kb_and_opens_without_kdcache(tmp_path):
     photos, cache = make_photos(tmp_path / "photos", 2, size=(500, 500)), tmp_path / "cache"
     model = nn.Sequential(nn.Conv2d(3, 2, 224), nn.Flatten())

@@ -20,7 +20,6 @@ _SMALLEST_PHOTO = 128 * 128
 _FILES_TRIED, _PHOTO_SHARE = 256, 0.98
 _SIGNATURE, _JFIF, _TABLE, _FRAME = b"\xff\xd8\xff", 0xFFE0, 0xFFDB, 0xFFC0
 _SEGMENT, _SHAPE = struct.Struct(">HH"), struct.Struct(">HHB")
-_COLOUR_REACH = 2  # colour is stored at half the resolution, and blended with the lines below
 
 
 def suits(source: Source, keys: list[str], canvas: Canvas) -> bool:
@@ -44,8 +43,8 @@ def row_bytes(canvas: Canvas) -> int:
 
 
 def pack(pixels: Array, length: int) -> Array:
-    """At the best quality that fits."""
-    colours = ("GRAY", "Gray") if pixels.shape[2] == 1 else ("RGB", "420")
+    """At the best quality that fits. Colour keeps its resolution, since crops are enlarged."""
+    colours = ("GRAY", "Gray") if pixels.shape[2] == 1 else ("RGB", "444")
     pixels = np.ascontiguousarray(pixels)
     for quality in _QUALITIES:
         content = simplejpeg.encode_jpeg(pixels, quality, *colours, fastdct=False)
@@ -62,7 +61,7 @@ def unpack(row: Array, pixels: Array, lines: int | None = None) -> Array:
         if _SHAPE.unpack_from(content, frame) != pixels.shape:
             raise ValueError("it has another size")
         # The decoder stops at the height that the file states, and objects to the rest if strict.
-        wanted = min((lines or height) + _COLOUR_REACH, height)
+        wanted = min(lines or height, height)
         _SHAPE.pack_into(content, frame, wanted, width, channels)
         colours = "GRAY" if channels == 1 else "RGB"
         simplejpeg.decode_jpeg(content, colours, buffer=pixels, strict=wanted == height)
