@@ -1,6 +1,5 @@
 """Copies from the host to a device."""
 
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,6 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 
 HOST = torch.device("cpu")
-_BYTES_TO_OVERLAP = 4 << 20
 
 
 def staging(device: torch.device) -> torch.device:
@@ -31,22 +29,5 @@ def to_device(values: NDArray[Any] | torch.Tensor, device: torch.device) -> torc
     if device.type == "cuda" and values.is_cpu:
         # A background thread starts on GPU 0, where pinning would give every rank a context.
         with torch.cuda.device(device):
-            if values.nbytes >= _BYTES_TO_OVERLAP and values.is_pinned():
-                return _copy_beside_the_work(values, device)
             return values.pin_memory().to(device, non_blocking=True)
     return values.to(device)
-
-
-def _copy_beside_the_work(values: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """The work that is already queued goes on during the copy. Later work waits for it."""
-    work, copies = torch.cuda.current_stream(), _copy_stream(torch.cuda.current_device())
-    with torch.cuda.stream(copies):
-        copied = values.to(device, non_blocking=True)
-    work.wait_stream(copies)
-    copied.record_stream(work)  # or its memory could be reused while the work still reads it
-    return copied
-
-
-@cache
-def _copy_stream(gpu: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(gpu)

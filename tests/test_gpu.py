@@ -155,20 +155,6 @@ def test_processes_decode_what_threads_do(tmp_path, monkeypatch):
     assert_same_rows(rows_of(tmp_path / "threads"), rows_of(tmp_path / "processes"), 1e-3)
 
 
-def test_large_copies_arrive_whole_while_the_gpu_is_busy():
-    from kdcache.transfer import bound_for, to_device
-
-    gpu, found = torch.device("cuda", 0), []
-    busy = torch.rand(2048, 2048, device=gpu)
-    for number in range(12):
-        sent = to_device(bound_for(gpu, (8 << 20,), "uint8").fill_(number), gpu)
-        found.append(sent[-1].clone())  # too early, unless it waits for the copy
-        busy @ busy @ busy
-        found.append(sent[0].clone())  # too late, if the next copy may take its memory
-        del sent
-    assert torch.stack(found).tolist() == [number // 2 for number in range(24)]
-
-
 def test_a_student_is_pruned_and_trained_for_int8_in_mixed_precision(stripes, tmp_path):
     options = {"prune": 0.3, "quantize": "int8", "epochs": 3, "batch_size": 32, "device": "cuda"}
     run = kdcache.distill(stripes / "cache", stripes / "teacher", tmp_path / "run", **options)
