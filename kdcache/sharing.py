@@ -26,10 +26,9 @@ class SharedArray:
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], inherited: Any = None) -> None:
         count = math.prod(shape)
         size = max(count * dtype.itemsize, 1)
-        self._file = inherited.detach() if inherited else _file_in_memory()
+        self._file = inherited.detach() if inherited else _file_in_memory(size)
         if self._file >= 0:
             weakref.finalize(self, os.close, self._file)
-            os.ftruncate(self._file, size)
         memory = mmap.mmap(self._file, size)
         self.values: NDArray[Any] = np.frombuffer(memory, dtype, count).reshape(shape)
 
@@ -39,8 +38,15 @@ class SharedArray:
         return SharedArray, (self.values.shape, self.values.dtype, file)
 
 
-def _file_in_memory() -> int:
+def _file_in_memory(size: int) -> int:
     """Or -1, which mmap takes for memory without a file. conda's Python lacks `os.memfd_create`."""
     if sys.platform != "linux":
         return -1
-    return int(ctypes.CDLL(None).memfd_create(b"kdcache", _CLOSE_ON_EXEC))
+    file: int = ctypes.CDLL(None).memfd_create(b"kdcache", _CLOSE_ON_EXEC)
+    if file >= 0:
+        try:
+            os.ftruncate(file, size)
+        except OSError:  # `ulimit -f` holds for files in memory too
+            os.close(file)
+            return -1
+    return file

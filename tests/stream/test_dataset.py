@@ -24,7 +24,13 @@ def test_the_student_sees_what_the_teacher_saw(images, tmp_path, augment):
 
 @pytest.mark.parametrize(
     ("workers", "context", "persistent"),
-    [(0, None, False), (3, "fork", False), (2, "forkserver", True), (2, "spawn", True)],
+    [
+        (0, None, False),
+        (3, "fork", False),
+        (2, "fork", True),
+        (2, "forkserver", True),
+        (2, "spawn", True),
+    ],
 )
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_each_row_comes_once_and_views_advance_by_themselves(
