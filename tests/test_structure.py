@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 import runpy
+import sys
 import textwrap
 from pathlib import Path
 from typing import get_args, get_type_hints, is_typeddict
@@ -67,6 +68,13 @@ def test_nothing_outside_the_tasks_compares_a_tasks_name():
 def test_the_generic_packages_say_nothing_of_pixels(package):
     for path in (PACKAGE / package).glob("*.py"):
         assert not re.search(r"pixel|canvas|pillow", path.read_text(), re.I), path
+
+
+def test_no_script_hides_a_standard_module():
+    # A script's folder comes first on sys.path, so one such name breaks all of its neighbours.
+    names = {path.stem for path in (PACKAGE.parent / "scripts").rglob("*.py")}
+    assert names
+    assert not names & sys.stdlib_module_names
 
 
 def test_the_keywords_are_those_of_the_options():
